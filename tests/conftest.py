@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before any import, and inherited by every process that a test starts: with no credentials,
+# Google's libraries and libtpu would look for a metadata server.
+os.environ.update(
+    NO_GCE_CHECK="true",  # only in lower case
+    TPU_SKIP_MDS_QUERY="1",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    GCE_METADATA_ROOT="127.0.0.1:9",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache/jax"),
+)
+
+
+@pytest.fixture
+def gcs(monkeypatch):
+    """An emulated Cloud Storage with no bucket yet, for this process and those that it starts."""
+    from infra import credentials
+    from infra.rehearsal.storage import StorageServer
+    from trainer import storage
+
+    def forget_clients():
+        credentials._default.cache_clear()
+        storage._client.cache_clear()
+
+    with StorageServer() as server:
+        for name, value in {**server.environment, "GOOGLE_OAUTH_ACCESS_TOKEN": "none"}.items():
+            monkeypatch.setenv(name, value)
+        forget_clients()
+        yield server
+    forget_clients()

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def cloud(gcs):
+    gcs.create_bucket("corpora")
+    return gcs

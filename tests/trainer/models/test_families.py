@@ -1,0 +1,80 @@
+"""Each family computes what transformers does with the same weights, however it is spread."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+from transformers.models.t5.modeling_t5 import T5Attention
+
+from tests.programs import assert_trees_close, loss_and_gradients
+from tests.references import (
+    SMALL,
+    imported,
+    logit_error,
+    padded_batch,
+    saved,
+    small_model,
+    their_loss,
+)
+from trainer.models.t5 import distance_buckets
+from trainer.pretrained.export import their_tensors
+
+EVERY_AXIS = "mesh.stage=2 mesh.fsdp=2 mesh.tensor=2 microbatch=1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "devices", "settings"),
+    [(kind, 1, "") for kind in ("gpt2", "t5")]
+    + [(kind, 8, EVERY_AXIS) for kind in ("gptj", "llama", "flan", "bert")],
+)
+def test_loss_and_gradients_match_transformers(kind, devices, settings, tmp_path):
+    model = small_model(kind)
+    lengths = ["input_length=10"] if model.config.is_encoder_decoder else []
+    program, weights = imported(
+        saved(model, tmp_path), *lengths, *settings.split(), devices=devices
+    )
+    batch = padded_batch(program)
+    loss, gradients = loss_and_gradients(program, jax.device_get(weights), batch)
+
+    expected = their_loss(model, batch)
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    ours = dict(their_tensors(program.architecture, program.rules, lambda wanted: gradients))
+    theirs = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
+    # A key's bias shifts all of a query's scores alike, so its gradient is rounding alone.
+    for name in [name for name in theirs if name.endswith("key.bias")]:
+        assert np.abs(ours.pop(name) - theirs.pop(name)).max() < 1e-6
+    assert_trees_close(ours, theirs)
+
+
+def scaled(method, **keys):
+    return {"rope_parameters": {"rope_type": method, "rope_theta": 500.0, "factor": 5.0, **keys}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [(kind, {}) for kind in SMALL if kind != "gpt2"]
+    + [
+        ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu", "n_inner": 40}),
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("llama", scaled("linear")),
+        ("llama", scaled("dynamic")),
+        ("llama", scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+        ("llama", scaled("yarn", **ORIGINAL)),
+        ("llama", scaled("yarn", beta_fast=3.0, beta_slow=0.5, attention_factor=1.3, **ORIGINAL)),
+    ],
+)
+def test_logits_match_transformers_on_long_padded_rows(kind, changes, tmp_path):
+    model = small_model(kind, **changes)
+    program, weights = imported(saved(model, tmp_path), "sequence_length=300", "batch=2")
+    assert logit_error(program, weights, model, padded_batch(program)) < 1e-4
+
+
+@pytest.mark.parametrize(("buckets", "farthest"), [(16, 128), (32, 128), (8, 20), (64, 512)])
+def test_distance_buckets_match_transformers(buckets, farthest):
+    behind = -torch.arange(farthest + 1)
+    expected = T5Attention._relative_position_bucket(behind, False, buckets, farthest)
+    assert distance_buckets(buckets, farthest).tolist() == expected.tolist()

@@ -1,0 +1,34 @@
+"""The fused kernels, emulated, against plain attention. cuDNN itself needs a GPU."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.programs import build
+from trainer.models.kernels import Mask, attend
+
+
+@pytest.mark.parametrize("kernel", ["splash", "cudnn"])
+@pytest.mark.parametrize(("causal", "packed"), [(True, False), (False, True)])
+def test_results_and_gradients_match(kernel, causal, packed):
+    random = np.random.default_rng(0)
+    query, key, value, direction = (
+        random.standard_normal((2, 128, heads, 16), np.float32) for heads in (4, 2, 2, 4)
+    )
+    segments = np.sort(random.integers(0, 3, (2, 128), np.int32))
+    mask = Mask(causal, (segments, segments) if packed else None)
+
+    def result_and_gradients(kernel):
+        context = build("mesh.fsdp=2", "mesh.tensor=2", devices=4, kernel=kernel).context
+
+        @jax.jit
+        def both(*operands):
+            result, back = jax.vjp(lambda *x: attend(*x, mask, context, scale=0.3), *operands)
+            return result, *back(direction)
+
+        return both(query, key, value)
+
+    for ours, expected in zip(
+        result_and_gradients(kernel), result_and_gradients("plain"), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)

@@ -1,0 +1,106 @@
+import contextlib
+import random
+import re
+
+import numpy as np
+import pytest
+
+from trainer.config import load_job
+from trainer.errors import UserError
+from trainer.hardware import accelerator
+from trainer.parallel import mesh
+from trainer.parallel.layout import choose_layout, require_plausible_fit
+
+# recipe: devices, batch, replica, tensor, stages, microbatch
+PAX = {
+    "pax-1b": (128, 512, 128, 1, 1, None),
+    "pax-5b": (160, 1280, 80, 2, 1, None),
+    "pax-8b": (128, 512, 32, 4, 1, None),
+    "pax-10b": (640, 1440, 80, 8, 1, None),
+    "pax-20b": (640, 1440, 80, 8, 1, None),
+    "pax-40b": (640, 1440, 20, 8, 4, 2),
+    "pax-116b": (1024, 1536, 16, 8, 8, 2),
+    "pax-175b": (1024, 1536, 16, 8, 8, 1),
+}
+
+
+def layout(recipe, name, settings="", slices=1):
+    return choose_layout(load_job(recipe, settings.split()), accelerator(name, slices))
+
+
+@pytest.mark.parametrize("recipe", PAX)
+def test_the_scaling_series_has_its_published_meshes(recipe):
+    devices, batch, replica, tensor, stages, microbatch = PAX[recipe]
+    chosen = layout(recipe, f"a100-{devices}")
+    assert (chosen.batch, chosen.shape) == (batch, (stages, replica, 1, tensor))
+    assert chosen.dcn == (stages, 1, 1, 1)
+    assert microbatch in (None, chosen.microbatch)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            "mesh.stage=16 mesh.fsdp=-1",
+            "mesh.stage=16 does not divide model.layers=24. Use mesh.stage=8",
+        ),
+        ("mesh.tensor=32", "mesh.tensor=32 does not divide model.heads=16. Use mesh.tensor=16."),
+        ("batch_per_device=0.3", "9.6 rows. Use batch_per_device=0.28125 or 0.3125."),
+        (
+            "mesh.fsdp=8 mesh.tensor=2",
+            "takes 16 devices, but there are 32. Set mesh.replica=2 or mesh.fsdp=16",
+        ),
+        ("mesh.fsdp=-1 batch=40", "replica x fsdp (32). Use batch=32 or 64."),
+        ("mesh.fsdp=-1 microbatch=5", "Use batch=480 or 640, or microbatch=4 or 8."),
+        ("mesh.fsdp=-1 mesh.replica=-1", "Only one mesh axis may be -1"),
+        ("mesh.fsdp=-1 mesh.stage=4 mesh.rounds=4", "a stage's 6 layers. Use mesh.rounds=3 or 6."),
+        ("mesh.dcn.replica=3", "Make them multiply to 2 or 4."),
+        ("batch=3", "No mesh of 32 devices suits this job."),
+        ("samples=100", "less than one batch of 512 rows"),
+    ],
+)
+def test_a_refusal_gives_the_numbers_and_the_mend(settings, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        layout("gpt2-345m", "v3-32", settings)
+
+
+def test_memory_is_paid_for_only_when_it_is_short():
+    roomy = layout("gpt2-124m", "v5p-16", "batch=64")
+    assert (roomy.tensor, roomy.remat, roomy.microbatches) == (1, "none", 1)
+    tight = layout("pax-20b", "v3-128", "mesh=null remat=null batch=256")
+    assert tight.fsdp * tight.tensor >= 32
+
+
+def test_slices_become_replicas():
+    assert layout("gpt2-345m", "v6e-16", "mesh.fsdp=-1", slices=2).shape == (1, 2, 16, 1)
+
+
+def test_a_model_that_plainly_cannot_fit_is_refused():
+    job = load_job("pax-175b", ["mesh=null", "microbatch=null"])
+    require_plausible_fit(job, accelerator("v5p-2048"))
+    with pytest.raises(UserError, match="cannot fit on v3-32"):
+        require_plausible_fit(job, accelerator("v3-32"))
+
+
+def test_any_chosen_layout_divides_its_job():
+    draw, chosen_count = random.Random(0).choice, 0
+    for _ in range(150):
+        heads, batch = draw([2, 6, 12, 16, 40]), draw([4, 24, 96, 256, 1440])
+        pod = accelerator(draw(["v3-8", "v4-128", "v6e-256", "a100-160", "h100-1"]))
+        job = load_job(
+            "gpt2-345m", [f"model.heads={heads}", f"model.width={heads * 64}", f"batch={batch}"]
+        )
+        with contextlib.suppress(UserError):
+            chosen = choose_layout(job, pod)
+            chosen_count += 1
+            assert chosen.devices == pod.devices
+            assert chosen.microbatches * chosen.microbatch * chosen.row_shards == batch
+            assert heads % chosen.tensor == 0 and heads * 64 % chosen.fsdp == 0
+    assert chosen_count > 50
+
+
+def test_only_the_dcn_axis_crosses_between_groups_of_hosts():
+    groups = mesh._group_neighbours(np.arange(16), [1, 2, 1, 2], [2, 2, 1, 1]) // 4
+    assert (
+        groups[:, :, 0, 0].tolist() == groups[:, :, 0, 1].tolist() == [[0, 0, 1, 1], [2, 2, 3, 3]]
+    )

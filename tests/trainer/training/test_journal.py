@@ -1,0 +1,29 @@
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from trainer import runs, storage
+from trainer.training import journal
+
+
+def attempt(run, start, last, loss):
+    log = journal.Journal(run, start, 20)
+    log.record("start", start)
+    for step in range(start + 1, last + 1):
+        log.record("step", step, loss=loss, gradient_norm=float("inf"))
+        log.flush()
+    log.close("stopped")
+
+
+def test_steps_that_a_restart_redoes_count_once(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(journal, "_EVENTS_PER_FILE", 4)
+    run = runs.Run(folder)
+    attempt(run, 0, 9, loss=2.0)
+    attempt(run, 5, 7, loss=1.0)
+    expected = [(step, 2.0 if step <= 5 else 1.0) for step in range(1, 8)]
+    rows = runs.history(run.events(), "step")
+    assert [(row["step"], row["loss"]) for row in rows] == expected
+    assert rows[0]["gradient_norm"] is None
+
+    for name in storage.children(folder / "tensorboard"):
+        (tmp_path / name).write_bytes(storage.read(folder / "tensorboard" / name))
+    scalars = EventAccumulator(str(tmp_path)).Reload().Scalars("train/loss")
+    assert [(scalar.step, scalar.value) for scalar in scalars] == expected

@@ -1,0 +1,69 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+
+from trainer.config import OptimizerConfig, load_job
+from trainer.training import optimizer
+from trainer.training.schedule import learning_rate_schedule
+
+
+def updated(config, weight, gradients, stacked):
+    slots = optimizer.initial_slots(config, weight, stacked)
+    for count, gradient in enumerate(gradients):
+        weight, slots = optimizer.update(
+            config, weight, gradient, slots, count=jnp.int32(count), rate=0.01, stacked=stacked
+        )
+    return weight
+
+
+def layers_of_unlike_size(shape, count):
+    sizes = np.array([0.01, 1, 30]).reshape(3, *[1] * len(shape))
+    return (sizes * np.random.default_rng(0).standard_normal((count, 3, *shape))).astype("float32")
+
+
+@pytest.mark.parametrize("shape", [(128, 160), (130,)])
+def test_adafactor_on_stacked_layers_equals_optax_layer_by_layer(shape):
+    weights, *gradients = layers_of_unlike_size(shape, 4)
+    together = updated(OptimizerConfig(name="adafactor"), weights, gradients, stacked=True)
+    reference = optax.adafactor(0.01)
+    for layer, weight in enumerate(weights):
+        state = reference.init(weight)
+        for gradient in gradients:
+            change, state = reference.update(gradient[layer], state, weight)
+            weight = weight + change
+        np.testing.assert_allclose(together[layer], weight, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("shape", "decay"), [((4, 5), 0.5), ((5,), 0.0)])
+def test_adamw_equals_pytorch_and_spares_stacked_biases(shape, decay):
+    weights, *gradients = layers_of_unlike_size(shape, 4)
+    parameter = torch.tensor(weights, requires_grad=True)
+    reference = torch.optim.AdamW([parameter], lr=0.01, weight_decay=decay)
+    for gradient in gradients:
+        parameter.grad = torch.tensor(gradient)
+        reference.step()
+    ours = updated(OptimizerConfig(weight_decay=0.5), weights, gradients, stacked=True)
+    np.testing.assert_allclose(ours, parameter.detach(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("clip", "norm", "factor"), [(1, 4, 0.25), (1, 0.5, 1), (0, 9, 1)])
+def test_clipping(clip, norm, factor):
+    assert optimizer.clipping_factor(OptimizerConfig(clip=clip), jnp.float32(norm)) == factor
+
+
+@pytest.mark.parametrize(
+    ("recipe", "batch", "rates"),
+    [
+        ("gpt2-345m-finetune", 8, {4: 7.5e-5, 8: 1.5e-4, 404: 8e-5, 800: 1e-5, 1000: 1e-5}),
+        ("gpt2-345m-finetune-4gpu", 16, {2: 1.5e-4, 126: 8e-5, 250: 1e-5, 312: 1e-5}),
+        ("pax-1b", 512, {4000: 2.5e-4, 152000: 2.5e-4 / math.sqrt(10), 400000: 2.5e-5}),
+    ],
+)
+def test_schedules_of_the_recipes(recipe, batch, rates):
+    schedule = jax.jit(learning_rate_schedule(load_job(recipe), batch))
+    assert {step: float(schedule(step)) for step in rates} == pytest.approx(rates, rel=1e-4)

@@ -1,0 +1,50 @@
+"""The result of `trainer check`, for a person."""
+
+from typing import Any
+
+from trainer.hardware import GIB
+from trainer.inspection import table
+
+
+def render(facts: dict[str, Any]) -> str:
+    memory, needed, available = facts["memory"], facts["bytes_per_device"], facts["device_bytes"]
+    mesh = " x ".join(f"{axis} {n}" for axis, n in facts["mesh"].items() if n > 1)
+    traffic = {kind: n for kind, n in (facts["collective_bytes"] or {}).items() if n >= GIB / 200}
+    compiled = facts["compiled_flops"]
+    cost = f", ${facts['dollars']:,.0f} on demand" if facts["dollars"] else ""
+    source = "ESTIMATES, from virtual CPU devices" if facts["estimated"] else "the TPU compiler's"
+    return table(
+        {
+            "accelerator": f"{facts['accelerator']}, {facts['devices']:,} devices",
+            "figures": source,
+            "parameters": facts["parameters"],
+            "batch": f"{facts['batch']:,} rows, {facts['tokens_per_step']:,} tokens",
+            "mesh": mesh or "one device",
+            "microbatches": f"{facts['microbatches']} of {facts['microbatch']} rows",
+            "remat": facts["remat"],
+            "attention": facts["attention"],
+            "pipeline bubble": f"{facts['bubble']:.1%}" if facts["bubble"] else None,
+            "memory a device": f"{_gib(needed)} of {_gib(available)}",
+            "  weights": _gib(memory["weights"]),
+            "  optimizer": _gib(memory["optimizer"] or memory["offloaded"])
+            + (" on the host" if memory["offloaded"] else ""),
+            "  activations": f"{_gib(memory['activations'])}, with gradients and buffers",
+            "collectives": ", ".join(f"{kind} {_gib(n)}" for kind, n in traffic.items()) or None,
+            "matrix products": compiled and f"{compiled / facts['model_flops']:.2f} x model FLOPs",
+            f"at {facts['mfu']:.0%} MFU": f"{facts['step_seconds']:.3g} s a step; "
+            f"{facts['steps']:,} steps in {facts['hours']:,.1f} hours{cost}",
+            "verdict": _verdict(facts),
+        }
+    )
+
+
+def _verdict(facts: dict[str, Any]) -> str:
+    if facts["fits"]:
+        return "fits"
+    if facts["proposal"]:
+        return f"does not fit. It does with: {' '.join(facts['proposal'])}"
+    return "does not fit, and no settings were found that do. Use more devices, or shorter rows."
+
+
+def _gib(count: float) -> str:
+    return f"{count / GIB:,.2f} GiB"

@@ -1,0 +1,165 @@
+"""Reads collectives and matrix products out of a compiled program's text.
+
+XLA's own cost analysis counts a loop's body once, which says little about scanned layers.
+"""
+
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
+_SHAPE = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CALLED = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation)=%([\w.-]+)")
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    result: str
+    opcode: str
+    rest: str
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        found = _SHAPE.findall(self.result)
+        return [tuple(int(n) for n in sizes.split(",") if n) for _, _, sizes in found]
+
+    @property
+    def bytes(self) -> int:
+        bits = [int(found[1] or 8) for found in _SHAPE.findall(self.result)]
+        return sum(n * math.prod(shape) // 8 for n, shape in zip(bits, self.shapes, strict=True))
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
+
+    @property
+    def constant(self) -> int:
+        """Its value if it is a whole number, and otherwise 0."""
+        return int(self.attribute(r"^(\d+)\)") or 0) if self.opcode == "constant" else 0
+
+    @property
+    def has_groups_of_one(self) -> bool:
+        """Such a collective sends nothing. XLA lists groups by device, shape or the mesh's axes."""
+        if axes := self.attribute(r"replica_groups=mesh\[[^{]*\{(.*?)\}"):
+            return all(f"{axis}=1," in self.rest.replace("]", ",") for axis in axes.split(","))
+        return bool(self.attribute(r"replica_groups=(\{\{\d+\}|\[\d+,1\])"))
+
+    def attribute(self, pattern: str) -> str:
+        found = re.search(pattern, self.rest)
+        return found[1] if found else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    kind: str
+    bytes: int  # of the larger side, on one device
+    runs: int  # in a step
+
+
+class Module:
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, dict[str, Instruction]] = {}
+        for line in text.splitlines():
+            if header := re.match(r"(ENTRY )?%(\S+) \(", line):
+                current = self.computations[header[2]] = {}
+                if header[1]:
+                    self._entry = header[2]
+            elif self.computations and (found := _INSTRUCTION.match(line)):
+                current[found[1]] = Instruction(*found.groups())
+
+    def shapes(self) -> set[tuple[int, ...]]:
+        """Of every array that the program holds. Those inside a fusion never reach memory."""
+        return {shape for _, op, _ in self._executed(self._entry, 1, False) for shape in op.shapes}
+
+    def collectives(self) -> list[Collective]:
+        found = {}
+        for computation, op, runs in self._executed(self._entry, 1):
+            kind = op.opcode.removesuffix("-start")
+            if kind not in _COLLECTIVES or op.has_groups_of_one:
+                continue
+            size = sum(self.computations[computation][name].bytes for name in op.operands)
+            if kind == "all-gather":
+                size = op.bytes - (size if op.opcode.endswith("-start") else 0)
+            if computation.startswith("all-reduce-scatter"):  # how a TPU spells it
+                kind = "reduce-scatter"
+            # A TPU repeats one collective in each fusion that it overlaps with.
+            overlapped = op.attribute(r'chain_id="(\d+)"') and op.attribute(r"channel_id=(\d+)")
+            key = (overlapped, size, runs) if overlapped else (computation, op.name)
+            found[key] = Collective(kind, size, runs)
+        return list(found.values())
+
+    def collective_bytes(self) -> dict[str, int]:
+        totals: collections.Counter[str] = collections.Counter()
+        for collective in self.collectives():
+            totals[collective.kind] += collective.bytes * collective.runs
+        return dict(totals.most_common())
+
+    def kernels(self) -> list[str]:
+        """The names of the program's Pallas kernels."""
+        operations = (op for _, op, _ in self._executed(self._entry, 1))
+        return sorted({op.name.split(".")[0] for op in operations if "tpu_custom_call" in op.rest})
+
+    def product_flops(self) -> int:
+        """Of the matrix products on one device. A fused attention kernel's are not visible."""
+        total = 0
+        for computation, op, runs in self._executed(self._entry, 1):
+            if op.opcode in ("dot", "convolution"):
+                left, right = (self.computations[computation][n].shapes[0] for n in op.operands)
+                total += 2 * runs * _multiplications(op, left, right)
+        return total
+
+    def _executed(
+        self, computation: str, runs: int, into_fusions: bool = True
+    ) -> Iterator[tuple[str, Instruction, int]]:
+        for op in self.computations[computation].values():
+            yield computation, op, runs
+            if op.opcode != "fusion" or into_fusions:
+                trips = self._trips(op) if op.opcode == "while" else 1
+                for called in _CALLED.findall(op.rest):
+                    yield from self._executed(called, runs * trips, into_fusions)
+
+    def _trips(self, loop: Instruction) -> int:
+        if known := loop.attribute(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        condition = self.computations[loop.attribute(r"condition=%([\w.-]+)")]
+        body = self.computations[loop.attribute(r"body=%([\w.-]+)")]
+        bound = max(op.constant for op in condition.values())
+        counter = next(op for op in condition.values() if op.opcode == "get-tuple-element")
+        # Follow the counter back from the body's result: a loop that XLA has unrolled strides.
+        *_, result = body.values()
+        op, stride = body[result.operands[int(counter.attribute(r"index=(\d+)"))]], 0
+        while op.opcode in ("add", "copy"):
+            op, *added = sorted((body[name] for name in op.operands), key=lambda op: op.constant)
+            stride += sum(term.constant for term in added)
+        return math.ceil(bound / (stride or 1)) or 1
+
+
+def _multiplications(op: Instruction, left: tuple[int, ...], right: tuple[int, ...]) -> int:
+    result = op.shapes[0]
+    if op.opcode == "dot":
+        contracted = op.attribute(r"lhs_contracting_dims=\{([\d,]*)\}").split(",")
+        return math.prod(result) * math.prod(left[int(axis)] for axis in contracted if axis)
+
+    # A TPU writes a product as a convolution, whose spatial axes carry batch and contracted axes.
+    inputs, kernel, outputs = re.split("_|->", op.attribute(r"dim_labels=([\w>-]+)"))
+    count = result[outputs.index("b")] * result[outputs.index("f")] * right[kernel.index("i")]
+
+    def window(name: str, axis: int, default: int) -> int:
+        values = op.attribute(rf"window=\{{[^}}]*?\b{name}=([\dx_-]+)")
+        return int(values.split("x")[axis].split("_")[0]) if values else default
+
+    for axis in range(len(outputs) - 2):
+        stride, pad = window("stride", axis, 1), window("pad", axis, 0)
+        spacing, taps = window("lhs_dilate", axis, 1), window("size", axis, 1)
+        extent = (left[inputs.index(str(axis))] - 1) * spacing + 1
+        starts = range(-pad, result[outputs.index(str(axis))] * stride - pad, stride)
+        # Taps that fall on the padding, or between dilated elements, multiply nothing.
+        count *= sum(
+            len(range(max(0, start + -start % spacing), min(extent, start + taps), spacing))
+            for start in starts
+        )
+    return count

@@ -1,0 +1,240 @@
+"""From a job's `data.*` keys to its rows."""
+
+import dataclasses
+import hashlib
+import itertools
+import posixpath
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainer.data import files, masked, objectives, prepare
+from trainer.data.config import SYNTHETIC, names_files
+from trainer.data.objectives import row_shapes
+from trainer.data.records import Kind, detect_kind, raw_files
+from trainer.data.rows import Chain, OrderedRows, Rows, ShuffledRows, Source
+from trainer.data.store import Store
+from trainer.data.synthetic import PHRASE, SyntheticStore
+from trainer.data.tokenizers import Tokenizer
+from trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from trainer.config import Job
+
+__all__ = [
+    "Data",
+    "Rows",
+    "check_inputs",
+    "open_data",
+    "open_evaluation",
+    "prepare_data",
+    "row_shapes",
+]
+
+ORDER = 1  # changes with any change in which row stands at a position
+PARTS = ("training", "validation", "test")
+KINDS: dict[str, tuple[Kind, ...]] = {
+    "next_token": ("text",),
+    "pairs": ("pairs",),
+    "masked_lm": ("text", "masked"),
+}
+CONTENTS = {
+    "text": "documents of text",
+    "pairs": "input/target pairs",
+    "masked": "BERT's masked examples",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    train: Rows
+    validation: Rows | None
+    test: Rows | None
+    identity: dict[str, Any]
+    """What decides the training rows. It is the same for the same content at any path."""
+
+
+def check_inputs(job: "Job") -> None:
+    """Refuse what can be refused at once: no data, a missing file, a damaged data set."""
+    if not job.data.train:
+        raise UserError("The job has no data. Set data.train=PATH, or data.train=synthetic.")
+    for path in job.data.paths():
+        for prefix in files.locate(path).prefixes:
+            _check_kind(Store(prefix), job)
+
+
+def prepare_data(job: "Job", tokenizer: Tokenizer, paths: Sequence[str] | None = None) -> None:
+    """Tokenize the job's raw inputs (or `paths`) unless they are cached. One process does this."""
+    for path in dict.fromkeys(paths or job.data.train + job.data.validation):
+        if path == SYNTHETIC:
+            continue
+        if prefixes := _prefixes(path):
+            for store in map(Store, prefixes):
+                store.verify()
+                if not store.description:  # another tool's ids are known only by reading them
+                    for start, ids in store.sample():
+                        objectives.check_ids(store, start, ids, _vocab_size(job, tokenizer))
+        else:
+            conversion, prefix = _conversion(job, tokenizer, path)
+            click.echo(f"{path}: {prepare.summary(prepare.prepare(conversion, prefix))}", err=True)
+
+
+def open_data(job: "Job", tokenizer: Tokenizer, batch: int = 1) -> Data:
+    """The job's rows, once `prepare_data` has run. `batch` is the global one."""
+    data, shapes = job.data, row_shapes(job)
+    corpora = [_stores(job, tokenizer, path) for path in data.train]
+
+    def part(stores: Sequence[Store], number: int, limit: int | None = None) -> Chain:
+        ranges = [split_documents(store.documents, data.split)[number] for store in stores]
+        return _chain(job, tokenizer, stores, ranges, number == 0, limit)
+
+    everything = list(itertools.chain(*corpora))
+    groups = corpora if data.weights else [everything]
+    train = [part(stores, 0, data.max_train_samples) for stores in groups]
+    for source, stores, path in zip(train, groups, data.train, strict=False):
+        if not source:
+            raise _empty(job, path, stores, 0)
+
+    shares = [float(share) for share in (data.split or "1").split(",")] + [0, 0]
+    validation: Rows | None = None
+    if data.validation or data.train == (SYNTHETIC,):  # whose split would be all but endless
+        validation = open_evaluation(job, tokenizer, data.validation or data.train)
+    elif shares[1]:
+        validation = OrderedRows(part(everything, 1, data.max_validation_samples), shapes)
+        if not validation:
+            raise _empty(job, data.train[0], everything, 1)
+    test = OrderedRows(part(everything, 2), shapes) if shares[2] else None
+
+    settings = {"weights", "split", "max_train_samples"} | {
+        "pairs": {"pack"},
+        "masked_lm": {"mask_rate", "predictions"},
+    }.get(job.objective, set())
+    digests = " ".join(store.digest() for store in everything)
+    identity = {
+        "order": ORDER,
+        "content": hashlib.sha256(digests.encode()).hexdigest()[:16],
+        **data.model_dump(mode="json", include=settings, exclude_none=True),
+    }
+    rows = ShuffledRows(train, data.weights or [1], shapes, job.seed, batch)
+    return Data(rows, validation, test or None, identity)
+
+
+def open_evaluation(job: "Job", tokenizer: Tokenizer, paths: Sequence[str]) -> Rows:
+    """Every example in `paths`, in order, once `prepare_data` has run on them."""
+    stores = [store for path in paths for store in _stores(job, tokenizer, path, held_out=True)]
+    ranges = [range(store.documents) for store in stores]
+    source = _chain(job, tokenizer, stores, ranges, False, job.data.max_validation_samples)
+    if not source:
+        raise UserError(f"{paths[0]} has too few tokens to evaluate. Name more data.")
+    return OrderedRows(source, row_shapes(job))
+
+
+def split_documents(documents: int, split: str | None) -> list[range]:
+    """Three runs of documents, with each cumulative bound rounded, as Megatron cuts them."""
+    shares = [*map(float, (split or "1").split(",")), 0, 0][:3]
+    totals = itertools.accumulate(share / sum(shares) for share in shares)
+    bounds = [round(total * documents) for total in totals]
+    return [range(first, stop) for first, stop in itertools.pairwise([0, *bounds])]
+
+
+def _vocab_size(job: "Job", tokenizer: Tokenizer) -> int:
+    return job.model.vocab_size or tokenizer.vocab_size
+
+
+def _prefixes(path: str) -> list[str]:
+    return files.locate(path).prefixes if names_files(path) else []
+
+
+def _conversion(job: "Job", tokenizer: Tokenizer, path: str) -> tuple[prepare.Conversion, str]:
+    """How a raw path is prepared for this job, and the prefix at which it is cached."""
+    inputs, reading, kind = raw_files([path]), job.data, KINDS[job.objective][0]
+    if job.objective == "masked_lm":
+        reading = reading.model_copy(update={"document": reading.document or "paragraph"})
+        kind = "masked" if detect_kind(inputs, reading) == "masked" else "text"
+    cache = job.data.cache or (job.output and posixpath.join(job.output, "data"))
+    if not cache:
+        raise UserError(f"{path} needs a place to be kept once tokenized. Set data.cache=FOLDER.")
+    vocab_size = max(tokenizer.vocab_size, _vocab_size(job, tokenizer))
+    conversion = prepare.Conversion(inputs, reading, kind, tokenizer, vocab_size)
+    return conversion, posixpath.join(cache, conversion.key())
+
+
+def _stores(job: "Job", tokenizer: Tokenizer, path: str, held_out: bool = False) -> list[Store]:
+    vocab_size = _vocab_size(job, tokenizer)
+    if path == SYNTHETIC:
+        documents = 1 << (18 if job.objective == "pairs" else 32)  # pairs are packed in memory
+        documents = -(-16 * job.sequence_length // PHRASE) if held_out else documents
+        return [SyntheticStore(KINDS[job.objective][0], vocab_size, documents, int(held_out))]
+    prefixes = _prefixes(path)
+    stores = [Store(prefix) for prefix in prefixes or [_conversion(job, tokenizer, path)[1]]]
+    for store in stores:
+        store.name = store.name if prefixes else path
+        _check_kind(store, job)
+        made = store.description
+        if made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
+            raise UserError(
+                f"{store.name} was made with another tokenizer ({made['tokenizer']}) than the "
+                f"job's ({job.tokenizer}). Set tokenizer to that one, or prepare the data again."
+            )
+        if made and max(made["largest_id"], tokenizer.eos_id) >= vocab_size:
+            raise UserError(
+                f"{store.name} needs ids up to {max(made['largest_id'], tokenizer.eos_id):,}, "
+                f"beyond the model's vocabulary of {vocab_size:,}. "
+                f"Set model.vocab_size={tokenizer.vocab_size} or more."
+            )
+    return stores
+
+
+def _check_kind(store: Store, job: "Job") -> None:
+    if store.kind not in KINDS[job.objective]:
+        raise UserError(
+            f"{store.name} holds {CONTENTS[store.kind]}, which objective={job.objective} cannot "
+            f"use. Change the objective, or prepare it with --kind {KINDS[job.objective][0]}."
+        )
+
+
+def _chain(
+    job: "Job",
+    tokenizer: Tokenizer,
+    stores: Sequence[Store],
+    ranges: Sequence[range],
+    training: bool,
+    limit: int | None,
+) -> Chain:
+    length, vocab_size = job.sequence_length, _vocab_size(job, tokenizer)
+    sources: list[Source] = []
+    for store, documents in zip(stores, ranges, strict=True):
+        if store.kind == "pairs":
+            pairs = objectives.PairRows(store, documents, job, tokenizer)
+            if pairs.truncated and training:
+                counts = f"{pairs.truncated:,} of {len(documents):,}"
+                click.echo(f"{store.name}: {counts} pairs are cut to fit a row.", err=True)
+            sources.append(pairs)
+        elif store.kind == "masked":
+            sources.append(masked.StoredMaskedRows(store, documents, length, job.predictions))
+        elif job.objective == "masked_lm":
+            rate = job.data.mask_rate
+            sources.append(
+                masked.MaskedTextRows(store, documents, length, rate, tokenizer, vocab_size)
+            )
+        else:
+            sources.append(
+                objectives.NextTokenRows(store, documents, length, vocab_size, not training)
+            )
+    return Chain(sources, limit)
+
+
+def _empty(job: "Job", path: str, stores: Sequence[Store], part: int) -> UserError:
+    split = job.data.split
+    total = sum(store.documents for store in stores)
+    if split and not any(split_documents(store.documents, split)[part] for store in stores):
+        return UserError(
+            f"data.split={split} leaves no {PARTS[part]} data: {path} has {total:,} documents. "
+            "Give that part a larger share, or name a file for data.validation and set "
+            "data.split=1."
+        )
+    return UserError(
+        f"The {PARTS[part]} part of {path} has too few tokens for one row of "
+        f"{job.sequence_length:,}. Add data, or lower sequence_length."
+    )

@@ -1,0 +1,297 @@
+"""Tokenize raw files into a prepared data set, in flat memory, and go on after being killed."""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+import click
+import filelock
+import google_crc32c
+import numpy as np
+
+from trainer import storage
+from trainer.data import files, readers, store
+from trainer.data.config import Reading, names_files, prepared_files
+from trainer.data.progress import Progress
+from trainer.data.records import FIELDS, Kind, Record, read_records, refuse
+from trainer.data.streams import BadInput, BadRow
+from trainer.data.tokenizers import Tokenizer
+from trainer.errors import UserError
+
+BATCH_CHARACTERS = 1 << 19
+BATCH_ROWS = 1 << 12
+SAVE_SECONDS = 2.0
+MOST_WORKERS = 16  # one thread reads for all of them, and cannot feed more
+SHOWN_BAD_ROWS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """Everything that decides what a prepared data set holds."""
+
+    inputs: Sequence[files.File]
+    reading: Reading
+    kind: Kind
+    tokenizer: Tokenizer
+    vocab_size: int
+
+    def key(self) -> str:
+        """The same for the same content and settings, at any path."""
+        contents = [
+            (readers.extension(file.path), files.version(file))
+            if names_files(file.path)
+            else (file.path, readers.hub_dataset(file.path)._fingerprint)
+            for file in self.inputs
+        ]
+        tokenizer = self.tokenizer
+        made_by = tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id, tokenizer.start_ids
+        settings = self.reading.model_dump(include=set(Reading.model_fields))
+        described = [store.FORMAT, contents, settings, self.kind, made_by, self.vocab_size]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass
+class Tally:
+    """How far the work has come, and what has been written. It is all that resuming needs."""
+
+    key: str
+    file: int = 0
+    row: int = 0  # rows of that file that are done, bad and empty ones included
+    documents: int = 0
+    tokens: int = 0
+    empty: int = 0
+    skipped: int = 0
+    unknown: int = 0
+    largest_id: int = 0
+    crc32c: int = 0
+    shortest: list[int] | None = None  # of each field
+    longest: list[int] | None = None
+
+
+@dataclasses.dataclass
+class Batch:
+    records: list[Record] = dataclasses.field(default_factory=list)
+    file: int = 0  # where reading stood at the end of the batch
+    row: int = 0
+    bytes_read: int = 0
+    empty: int = 0
+    skipped: int = 0
+
+
+Encoded = tuple[Batch, np.ndarray, np.ndarray]  # with its ids end to end, and sequence lengths
+
+
+def prepare(conversion: Conversion, prefix: str, overwrite: bool = False) -> dict[str, Any]:
+    """Write PREFIX.bin, .idx and .meta.json, unless they are already this data. Describe them."""
+    key = conversion.key()
+    if done := _finished(prefix, key, overwrite):
+        return done
+    work = _work_folder(prefix)
+    with filelock.FileLock(work / "lock"):
+        description = _finished(prefix, key, overwrite)  # by whoever held the lock
+        try:
+            description = description or _convert(conversion, key, work, prefix)
+        except BadInput:
+            shutil.rmtree(work, ignore_errors=True)  # a mended input starts afresh anyway
+            raise
+    shutil.rmtree(work, ignore_errors=True)
+    return description
+
+
+def summary(description: dict[str, Any]) -> str:
+    noun = {"text": "documents", "pairs": "pairs", "masked": "masked examples"}[description["kind"]]
+    return (
+        f"{description['documents']:,} {noun}, {description['tokens']:,} tokens, "
+        f"{description['unknown'] / max(description['tokens'], 1):.3%} unknown; "
+        f"dropped {description['empty']:,} empty and {description['skipped']:,} bad"
+    )
+
+
+def _finished(prefix: str, key: str, overwrite: bool) -> dict[str, Any] | None:
+    if overwrite:
+        return None
+    tokens, index, description = prepared_files(prefix)
+    if files.stat(index):
+        existing = store.Store(index).description
+        if existing.get("key") == key:
+            return existing
+    elif not files.stat(tokens) or files.stat(description):  # nothing, or ours, half published
+        return None
+    raise UserError(f"{tokens} holds other data. Choose another output, or add --overwrite.")
+
+
+def _work_folder(prefix: str) -> Path:
+    if files.in_bucket(prefix):  # an object cannot be appended to
+        name = hashlib.sha256(prefix.encode()).hexdigest()[:16]
+        folder = Path(tempfile.gettempdir(), f"meshpod-{name}.partial")
+    else:
+        index = Path(prepared_files(prefix)[1]).expanduser()
+        folder = index.with_name(f".{index.stem}.partial")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write {prefix}: {error.strerror}. Choose another.") from None
+    return folder
+
+
+def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[str, Any]:
+    dtype, fields = store.token_type(conversion.vocab_size), len(FIELDS[conversion.kind])
+    tally = _resume(work, key, dtype, fields)
+    with open(work / "tokens", "ab") as tokens, open(work / "lengths", "a+b") as lengths:
+        tokens.truncate(tally.tokens * dtype.itemsize)
+        lengths.truncate(tally.documents * fields * 4)
+        saved = time.monotonic()
+        with Progress("Tokenizing", sum(file.size for file in conversion.inputs)) as progress:
+            for batch, ids, sizes in _encoded(conversion, dataclasses.replace(tally)):
+                tokens.write(ids.data)
+                lengths.write(sizes.data)
+                _count(tally, batch, ids, sizes.reshape(-1, fields), conversion.tokenizer)
+                progress.set(batch.bytes_read)
+                if time.monotonic() - saved > SAVE_SECONDS:
+                    _save(work, tally, tokens, lengths)
+                    saved = time.monotonic()
+        _save(work, tally, tokens, lengths)
+        if not tally.documents:
+            raise BadInput(
+                f"{conversion.inputs[0].path} gave no documents: {tally.empty:,} were empty and "
+                f"{tally.skipped:,} were bad. Check the files, and which key holds the text."
+            )
+        with open(work / "index", "wb") as index:
+            store.write_index(index, lengths, dtype, fields)
+            _sync(index)
+
+    tokenizer = conversion.tokenizer
+    description = {
+        "format": store.FORMAT,
+        "kind": conversion.kind,
+        "tokenizer": tokenizer.name,
+        "tokenizer_fingerprint": tokenizer.fingerprint,
+        **{name: value for name, value in vars(tally).items() if name not in ("file", "row")},
+    }
+    (work / "description").write_text(json.dumps(description, indent=2))
+    # The index is what makes a data set, so the old one goes first and the new one comes last.
+    tokens_path, index_path, description_path = prepared_files(prefix)
+    if files.stat(index_path):
+        storage.remove(storage.path(index_path))
+    files.publish(str(work / "description"), description_path)
+    files.publish(str(work / "tokens"), tokens_path)
+    files.publish(str(work / "index"), index_path)
+    return description
+
+
+def _resume(work: Path, key: str, dtype: np.dtype, fields: int) -> Tally:
+    try:
+        tally = Tally(**json.loads((work / "tally").read_text()))
+        due = {"tokens": tally.tokens * dtype.itemsize, "lengths": tally.documents * fields * 4}
+        intact = all((work / name).stat().st_size >= size for name, size in due.items())
+        if tally.key == key and intact:
+            click.echo(f"Continuing after {tally.documents:,} documents.", err=True)
+            return tally
+    except (OSError, ValueError, TypeError):
+        pass
+    (work / "tally").unlink(missing_ok=True)
+    return Tally(key)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _save(work: Path, tally: Tally, *written: IO[bytes]) -> None:
+    for file in written:
+        _sync(file)
+    (work / "tally.new").write_text(json.dumps(vars(tally)))
+    os.replace(work / "tally.new", work / "tally")
+
+
+def _count(
+    tally: Tally, batch: Batch, ids: np.ndarray, sizes: np.ndarray, tokenizer: Tokenizer
+) -> None:
+    tally.file, tally.row = batch.file, batch.row
+    tally.empty += batch.empty + len(batch.records) - len(sizes)
+    tally.skipped += batch.skipped
+    if not len(sizes):
+        return
+    tally.documents += len(sizes)
+    tally.tokens += len(ids)
+    tally.crc32c = google_crc32c.extend(tally.crc32c, ids.tobytes())
+    tally.shortest = np.minimum(sizes.min(0), tally.shortest or sizes[0]).tolist()
+    tally.longest = np.maximum(sizes.max(0), tally.longest or sizes[0]).tolist()
+    if sizes.shape[1] == len(FIELDS["masked"]):  # its other fields are not ids
+        holds_ids = [name in ("tokens", "targets") for name in FIELDS["masked"]]
+        ids = ids[np.repeat(np.tile(holds_ids, len(sizes)), sizes.ravel())]
+    tally.largest_id = max(tally.largest_id, int(ids.max()))
+    if tokenizer.unknown_id not in (None, tokenizer.eos_id):
+        tally.unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
+
+
+def _encoded(conversion: Conversion, start: Tally) -> Iterator[Encoded]:
+    """Batches in order, encoded on every core: the tokenizers let go of the interpreter."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, MOST_WORKERS)
+    waiting: collections.deque[Future[Encoded]] = collections.deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for batch in _batches(conversion, start):
+            waiting.append(pool.submit(_encode, conversion, batch))
+            if len(waiting) > workers + 1:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def _batches(conversion: Conversion, start: Tally) -> Iterator[Batch]:
+    batch, characters, shown = Batch(), 0, 0
+    before = sum(file.size for file in conversion.inputs[: start.file])
+    for number, file in enumerate(conversion.inputs[start.file :], start.file):
+        source = readers.Input(file, conversion.reading)
+        done = start.row if number == start.file else 0
+        records = read_records(source, conversion.kind, conversion.vocab_size)
+        for row, record in enumerate(itertools.islice(records, done, None), done + 1):
+            if isinstance(record, BadRow):
+                if not conversion.reading.skip_bad:
+                    raise refuse(source, record)
+                batch.skipped += 1
+                if (shown := shown + 1) <= SHOWN_BAD_ROWS:
+                    click.echo(f"Skipped {source.place(record.number)}: {record.problem}", err=True)
+            elif any(isinstance(field, str) and (not field or field.isspace()) for field in record):
+                batch.empty += 1
+            else:
+                batch.records.append(record)
+                characters += sum(map(len, record))
+            if characters >= BATCH_CHARACTERS or len(batch.records) >= BATCH_ROWS:
+                batch.file, batch.row, batch.bytes_read = number, row, before + source.bytes_read()
+                yield batch
+                batch, characters = Batch(), 0
+        before += file.size
+    batch.file, batch.bytes_read = len(conversion.inputs), before
+    yield batch
+
+
+def _encode(conversion: Conversion, batch: Batch) -> Encoded:
+    tokenizer, dtype = conversion.tokenizer, store.token_type(conversion.vocab_size)
+    texts = [field for record in batch.records for field in record if isinstance(field, str)]
+    encoded = iter(tokenizer.encode_batch(texts))
+    start, end = np.array(tokenizer.start_ids, dtype), np.array([tokenizer.eos_id], dtype)
+    parts, sizes = [np.empty(0, dtype)], []
+    for record in batch.records:
+        fields = [next(encoded) if isinstance(field, str) else field for field in record]
+        if conversion.kind != "masked" and not all(map(len, fields)):
+            continue  # the tokenizer's normaliser left nothing
+        # Ids from another tool already have their separators, and a pair's depend on the model.
+        if conversion.kind == "text" and isinstance(record[0], str):
+            parts += [start, fields[0], end]
+            sizes.append(len(start) + len(fields[0]) + 1)
+        else:
+            parts += fields
+            sizes += map(len, fields)
+    return batch, np.concatenate(parts, dtype=dtype, casting="unsafe"), np.array(sizes, "<i4")

@@ -1,0 +1,217 @@
+"""From rows of named values to the fields that an objective needs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from trainer.data import files
+from trainer.data.config import HUB_PREFIX, Reading
+from trainer.data.readers import Input
+from trainer.data.streams import BadInput, BadRow, is_unicode, option, too_large
+from trainer.errors import UserError, suggestion
+
+Kind = Literal["text", "pairs", "masked"]
+Field = str | np.ndarray  # text, or ids that another tool made
+Record = tuple[Field, ...]
+
+FIELDS: dict[Kind, tuple[str, ...]] = {
+    "text": ("text",),
+    "pairs": ("input", "target"),
+    "masked": ("tokens", "token_types", "predicted_positions", "targets", "next_sentence"),
+}
+BERT_FEATURES = (
+    "input_ids",
+    "input_mask",
+    "segment_ids",
+    "masked_lm_positions",
+    "masked_lm_ids",
+    "masked_lm_weights",
+    "next_sentence_labels",
+)
+
+
+class Unusable(Exception):
+    """A row lacks what is needed."""
+
+
+def raw_files(paths: Sequence[str]) -> list[files.File]:
+    """The raw files under `paths`, in order. A Hugging Face data set counts as one."""
+    found = []
+    for path in paths:
+        if path.startswith(HUB_PREFIX):
+            found.append(files.File(path, 0))
+        elif raw := files.raw_only(files.expand(path)):
+            found += raw
+        else:
+            raise UserError(f"{path} is already prepared. Name raw files here.")
+    return found
+
+
+def detect_kind(paths: Sequence[files.File], reading: Reading) -> Kind:
+    """What the first row holds: BERT's features, an input and a target, or text."""
+    for file in paths:
+        source = Input(file, reading)
+        with contextlib.closing(source.rows()) as rows:  # type: ignore[type-var]
+            first = next(
+                (r for r in rows if not (reading.skip_bad and isinstance(r, BadRow))), None
+            )
+        if first is None:
+            continue
+        if isinstance(first, BadRow):
+            raise refuse(source, first)
+        row = first[1]
+        if "masked_lm_positions" in row:
+            return "masked"
+        if _key(row, reading.text_key) is not None:
+            return "text"
+        narrow_table = source.format in ("tsv", "csv") and "3" not in row
+        return "pairs" if narrow_table or _key(row, reading.input_key) else "text"
+    return "text"
+
+
+def read_records(source: Input, kind: Kind, vocab_size: int) -> Iterator[Record | BadRow]:
+    reading = source.reading
+    if kind == "pairs" and source.format == "text" and not reading.format:
+        source.format = "tsv"  # pairs are often saved as train.txt
+    for row in source.rows():
+        if isinstance(row, BadRow):
+            yield row
+            continue
+        number, values = row
+        try:
+            if kind == "text":
+                record: Record = (_field(values, "text_key", reading),)
+            elif kind == "pairs":
+                record = _pair(values, source)
+            else:
+                record = _masked(values)
+            for name, field in zip(FIELDS[kind], record, strict=True):
+                if not isinstance(field, str) and len(field) and name != "predicted_positions":
+                    _check_ids(field, vocab_size)
+            yield record
+        except Unusable as problem:
+            yield BadRow(number, str(problem))
+
+
+def refuse(source: Input, row: BadRow) -> BadInput:
+    return BadInput(
+        f"{source.place(row.number)}: {row.problem}\n"
+        f"To skip and count such rows, add {option('skip_bad')}."
+    )
+
+
+def read_prompts(path: str, reading: Reading | None = None) -> list[str]:
+    """The inputs in a test file: each line or row's first field, with any target left out."""
+    reading = reading or Reading()
+    prompts = []
+    for file in raw_files([path]):
+        source = Input(file, reading)
+        if source.format == "text" and not (reading.format or reading.document):
+            source.format = "tsv"
+        for row in source.rows(ragged=True):
+            if isinstance(row, BadRow):
+                raise BadInput(f"{source.place(row.number)}: {row.problem}")
+            number, values = row
+            keys = (reading.input_key, "prompt", reading.text_key, "1")
+            key = next((key for key in keys if _key(values, key)), reading.input_key)
+            try:
+                prompt = _field(values, "input_key", reading, key)
+                if not isinstance(prompt, str):
+                    raise Unusable(f"{key} holds ids, where a prompt must be text.")
+            except Unusable as problem:
+                raise BadInput(f"{source.place(number)}: {problem}") from None
+            prompts.append(prompt)
+    if not prompts:
+        raise UserError(f"{path} holds no prompts. Write one a line.")
+    return prompts
+
+
+def _key(row: Mapping[str, Any], wanted: str) -> str | None:
+    if wanted in row:
+        return wanted
+    return next((key for key in row if key.casefold() == wanted.casefold()), None)
+
+
+def _field(row: Mapping[str, Any], setting: str, reading: Reading, name: str = "") -> Field:
+    name = name or getattr(reading, setting)
+    key = _key(row, name)
+    if key is None:
+        named = [key for key in row if not key.isdecimal()]
+        raise Unusable(
+            f'there is no key or column "{name}". {suggestion(name, named or row or ["(none)"])} '
+            f"Name it with {option(setting, 'NAME')}."
+        )
+    value = row[key]
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], bytes):
+        value = value[0]  # a TFRecord's feature is always a list
+    if isinstance(value, bytes):
+        try:
+            value = value.decode(reading.encoding or "utf-8")
+        except UnicodeError:
+            mend = option("encoding", "cp1252")
+            raise Unusable(f'"{key}" is not UTF-8. Name its encoding, as in {mend}.') from None
+    if value is None or value == []:
+        return ""
+    if isinstance(value, str):
+        if len(value) > reading.max_record_mb << 20:
+            raise Unusable(too_large(reading))
+        if not is_unicode(value):
+            raise Unusable(f'"{key}" holds half of a surrogate pair, which is not a character.')
+        return value
+    return _integers(key, value)
+
+
+def _integers(key: str, value: Any) -> np.ndarray:
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
+        with contextlib.suppress(OverflowError):
+            return np.array(value, np.int64)
+    raise Unusable(f'"{key}" is neither text nor a list of token ids: {str(value)[:40]}.')
+
+
+def _check_ids(ids: np.ndarray, vocab_size: int) -> None:
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise Unusable(
+            f"it holds the id {ids.min() if ids.min() < 0 else ids.max()}, outside the vocabulary "
+            f"of {vocab_size:,}. Use the tokenizer and model that the file was made for."
+        )
+
+
+def _pair(row: Mapping[str, Any], source: Input) -> Record:
+    reading = source.reading
+    names = [reading.input_key, reading.target_key]
+    if source.format in ("tsv", "csv"):
+        if "2" not in row:
+            divider = "tab" if source.format == "tsv" else "comma"
+            raise Unusable(
+                f"it has no {divider} between an input and a target. Name another delimiter "
+                f"with {option('delimiter', 'C')}, or a column of documents with --text-key."
+            )
+        defaults = names == ["input", "target"]
+        if "3" not in row and defaults and not all(_key(row, name) for name in names):
+            first, second = [*row][:2]  # two columns under other names are taken in order
+            swapped = _key(row, names[1]) == first or _key(row, names[0]) == second
+            names = ["2", "1"] if swapped else ["1", "2"]
+    return _field(row, "input_key", reading, names[0]), _field(row, "target_key", reading, names[1])
+
+
+def _masked(row: Mapping[str, Any]) -> Record:
+    """BERT's features without their padding."""
+    if missing := [name for name in BERT_FEATURES if not isinstance(row.get(name), list)]:
+        raise Unusable(f"it lacks BERT's feature {missing[0]}.")
+    weights = row["masked_lm_weights"]
+    ids, mask, types, positions, targets, label = (
+        _integers(name, row[name]) for name in BERT_FEATURES if name != "masked_lm_weights"
+    )
+    if not (len(ids) == len(mask) == len(types) and len(positions) == len(targets) == len(weights)):
+        raise Unusable("its features differ in length.")
+    length = int(np.count_nonzero(mask))
+    if not length or not mask[:length].all():
+        raise Unusable("input_mask must be ones, then zeros.")
+    if len(label) != 1 or any(value not in (0, 1) for value in (*weights, *label, *set(types))):
+        raise Unusable("segment_ids, masked_lm_weights and next_sentence_labels must be 0 or 1.")
+    predicted = np.array(weights) > 0
+    if ((positions[predicted] < 0) | (positions[predicted] >= length)).any():
+        raise Unusable(f"a masked position lies outside its {length} tokens.")
+    return ids[:length], types[:length], positions[predicted], targets[predicted], label

@@ -1,0 +1,151 @@
+"""Serve rows by position: shuffled without end for training, once and in order for evaluation."""
+
+import abc
+import collections
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+
+from trainer.data import shuffle
+
+Row = dict[str, np.ndarray]
+Shapes = Mapping[str, tuple[tuple[int, ...], np.dtype]]
+Fill = Callable[[Row, int], None]  # writes one fetched row into zeroed arrays, given a seed
+
+BLOCK_TOKENS = 1 << 15  # about what one request fetches
+FEWEST_LANES = 512
+PAGE_TURNS = 16
+
+_requests = ThreadPoolExecutor(32, thread_name_prefix="data")
+
+
+class Source(Protocol):
+    """The rows of a corpus, in the corpus's own order."""
+
+    def __len__(self) -> int: ...
+
+    def fetch(self, first: int, stop: int) -> list[Fill]: ...
+
+
+class Chain:
+    """Sources end to end, up to a limit."""
+
+    def __init__(self, sources: Sequence[Source], limit: int | None = None) -> None:
+        self._sources = sources
+        self._starts = [0, *itertools.accumulate(map(len, sources))]
+        self._length = min(self._starts[-1], limit or self._starts[-1])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def fetch(self, first: int, stop: int) -> list[Fill]:
+        fills = []
+        for source, (start, end) in zip(
+            self._sources, itertools.pairwise(self._starts), strict=True
+        ):
+            if max(first, start) < min(stop, end):
+                fills += source.fetch(max(first, start) - start, min(stop, end) - start)
+        return fills
+
+
+class Rows(abc.ABC):
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._block = max(BLOCK_TOKENS // shapes["tokens"][0][0], 1)
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """Rows in an epoch."""
+
+    @abc.abstractmethod
+    def read(self, start: int, count: int) -> Row:
+        """The rows at these positions, stacked. The same call always gives the same rows."""
+
+    def _stack(self, count: int, fills: Sequence[Fill], seeds: np.ndarray) -> Row:
+        batch = {name: np.zeros((count, *shape), t) for name, (shape, t) in self._shapes.items()}
+        for index, (fill, seed) in enumerate(zip(fills, seeds.tolist(), strict=True)):
+            fill({name: array[index, ...] for name, array in batch.items()}, seed)
+        return batch
+
+
+class OrderedRows(Rows):
+    """Each row once. Positions past the end are all zeros, weights included."""
+
+    def __init__(self, source: Source, shapes: Shapes) -> None:
+        super().__init__(shapes)
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def read(self, start: int, count: int) -> Row:
+        stop = min(start + count, len(self))
+        fills = self._source.fetch(start, stop) if start < stop else []
+        return self._stack(count, fills, shuffle.hashed(start + np.arange(len(fills))))
+
+
+class ShuffledRows(Rows):
+    """An endless stream, mixed by weight, with each corpus shuffled afresh in each epoch."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        weights: Sequence[float],
+        shapes: Shapes,
+        seed: int,
+        batch: int,
+    ) -> None:
+        super().__init__(shapes)
+        self._sources, self._seed = sources, seed
+        self._lanes = -(-FEWEST_LANES // batch) * batch
+        self._mixture = shuffle.Mixture(weights, self._lanes, seed)
+        self._page = functools.lru_cache(maxsize=8)(self._order)
+        self._lock = threading.Lock()
+        self._blocks: list[collections.OrderedDict[int, Future[list[Fill]]]] = [
+            collections.OrderedDict() for _ in sources
+        ]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._sources))
+
+    def read(self, start: int, count: int) -> Row:
+        with self._lock:
+            wanted = self._request(start, count)
+            # These lanes' coming rows are asked for too, so a block is here before it is needed.
+            self._request(start + self._lanes * max(self._block // 4, 1), count)
+        fills = [block.result()[index] for block, index in wanted]
+        return self._stack(count, fills, shuffle.hashed(self._seed, start + np.arange(count)))
+
+    def _request(self, start: int, count: int) -> list[tuple[Future[list[Fill]], int]]:
+        wanted = []
+        for position in range(start, start + count):
+            page, offset = divmod(position, self._lanes * PAGE_TURNS)
+            corpora, rows = self._page(page)
+            number, index = divmod(rows.item(offset), self._block)
+            wanted.append((self._fetch(corpora.item(offset), number), index))
+        return wanted
+
+    def _order(self, page: int) -> tuple[np.ndarray, np.ndarray]:
+        """The corpus and the row at a run of positions; for a few, numpy's overhead would rule."""
+        size = self._lanes * PAGE_TURNS
+        corpora, rows = self._mixture.locate(page * size + np.arange(size, dtype=np.int64))
+        for corpus, source in enumerate(self._sources):
+            here, seed = corpora == corpus, self._seed + (corpus << 32)
+            rows[here] = shuffle.shuffled(rows[here], len(source), self._block, self._lanes, seed)
+        return corpora, rows
+
+    def _fetch(self, corpus: int, number: int) -> Future[list[Fill]]:
+        source, blocks = self._sources[corpus], self._blocks[corpus]
+        block = blocks.pop(number, None)
+        if block is None or (block.done() and block.exception()):
+            first = number * self._block
+            block = _requests.submit(source.fetch, first, min(first + self._block, len(source)))
+        blocks[number] = block
+        if len(blocks) > 3 * self._lanes:  # each lane's block, its next and some slack
+            blocks.popitem(last=False)
+        return block

@@ -1,0 +1,205 @@
+"""Prepared data: Megatron's .bin and .idx, read by range, and our description beside them.
+
+The index is little-endian: HEADER, then each sequence's length (int32), each sequence's offset
+in bytes (int64), and each document's first sequence (int64, with one more for the end).
+"""
+
+import hashlib
+import json
+import struct
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from trainer.data import files
+from trainer.data.config import prepared_files
+from trainer.errors import UserError
+
+FORMAT = 1
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+CHUNK = 1 << 20  # entries of the index in memory at once
+SCANNED_BYTES = 64 << 20  # a larger file from another tool is sampled before training
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size < 65500 else "<i4")
+
+
+def write_index(index: IO[bytes], lengths: IO[bytes], dtype: np.dtype, fields: int) -> None:
+    """Write an index from a file of int32 lengths, with `fields` sequences in each document."""
+    sequences = lengths.seek(0, 2) // 4
+
+    def chunks() -> Iterator[bytes]:
+        lengths.seek(0)
+        return iter(lambda: lengths.read(4 * CHUNK), b"")
+
+    code = next(code for code, name in TYPES.items() if np.dtype(name) == dtype)
+    index.write(HEADER.pack(MAGIC, 1, code, sequences, sequences // fields + 1))
+    index.writelines(chunks())
+    offset = 0
+    for chunk in chunks():
+        sizes = np.frombuffer(chunk, "<i4").astype("<i8") * dtype.itemsize
+        ends = offset + np.cumsum(sizes)
+        index.write((ends - sizes).tobytes())
+        offset = int(ends[-1])
+    for first in range(0, sequences + 1, CHUNK * fields):
+        stop = min(first + CHUNK * fields, sequences + 1)
+        index.write(np.arange(first, stop, fields, dtype="<i8").tobytes())
+
+
+class Store:
+    """A prepared data set. It holds nothing in memory, and any thread may read it."""
+
+    def __init__(self, path: str) -> None:
+        tokens_path, index_path, description_path = prepared_files(path)
+        self.name = index_path.removesuffix(".idx")
+        tokens, index = files.stat(tokens_path), files.stat(index_path)
+        if not tokens or not index:
+            missing = tokens_path if index else index_path
+            raise UserError(f"{missing} is missing. A data set needs both its .bin and its .idx.")
+        self._tokens, self._index = tokens, index
+        self._read_header()
+        self.description = self._read_description(description_path)
+        self.kind: str = self.description.get("kind", "text")
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        size = self.dtype.itemsize
+        data = files.read_range(self._tokens.path, start * size, stop * size)
+        return np.frombuffer(data, self.dtype)
+
+    def document_start(self, document: int) -> int:
+        """Where a document begins, in tokens. The one past the last begins at the end."""
+        return self._sequence_start(self._first_sequence(document))
+
+    def lengths(self, first: int, stop: int) -> np.ndarray:
+        """The length of each of these sequences."""
+        return self._entries(HEADER.size, "<i4", first, stop)
+
+    def sequences(self, first: int, stop: int) -> list[np.ndarray]:
+        ends = np.cumsum(self.lengths(first, stop), dtype=np.int64)
+        start = self._sequence_start(first)
+        return np.split(self.tokens(start, start + int(ends[-1])), ends[:-1])
+
+    def verify(self) -> None:
+        """Look for damage that the sizes do not show, as far as is quick."""
+        count = min(self.sequence_count, CHUNK)
+        sizes = self.lengths(0, count).astype(np.int64) * self.dtype.itemsize
+        offsets = self._entries(HEADER.size + 4 * self.sequence_count, "<i8", 0, count)
+        table = HEADER.size + 12 * self.sequence_count
+        firsts = self._entries(table, "<i8", 0, min(self.documents + 1, CHUNK))
+        if (offsets != np.cumsum(sizes) - sizes).any() or (np.diff(firsts) < 0).any():
+            raise self._damaged(self._index, "has lengths and offsets that disagree")
+        quick = self._tokens.crc32c is not None or self._tokens.size <= SCANNED_BYTES
+        if (
+            self.description
+            and quick
+            and files.checksum(self._tokens) != self.description["crc32c"]
+        ):
+            raise self._damaged(self._tokens, "fails its checksum")
+
+    def sample(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Runs of tokens with their starts: all of a small data set, a spread of a large one."""
+        if self._tokens.size <= SCANNED_BYTES:
+            yield 0, self.tokens(0, self.token_count)
+            return
+        run = 1 << 15
+        for start in np.linspace(0, self.token_count - run, 32).astype(np.int64).tolist():
+            yield start, self.tokens(start, start + run)
+
+    def digest(self) -> str:
+        """Tells this content from another's, wherever it lies, without reading much of it."""
+        digest = hashlib.sha256(f"{self.documents} {self.token_count} ".encode())
+        if self.description:
+            digest.update(str(self.description["crc32c"]).encode())
+        elif self._tokens.size <= SCANNED_BYTES:
+            digest.update(str(files.checksum(self._tokens)).encode())
+        else:
+            for _, run in self.sample():
+                digest.update(run.tobytes())
+        return digest.hexdigest()[:16]
+
+    def _read_header(self) -> None:
+        index = self._index
+        header = files.read_range(index.path, 0, min(HEADER.size, index.size))
+        if len(header) < HEADER.size or not header.startswith(MAGIC):
+            raise self._damaged(index, "does not begin as a Megatron index (MMIDIDX) does")
+        _, version, code, self.sequence_count, bounds = HEADER.unpack(header)
+        if version != 1 or code not in TYPES:
+            raise self._damaged(index, f"has version {version} and type {code}, not integer tokens")
+        self.dtype = np.dtype(TYPES[code])
+        self.documents = bounds - 1
+        expected = HEADER.size + 12 * self.sequence_count + 8 * bounds
+        if index.size != expected or not bounds:
+            raise self._damaged(index, f"has {index.size:,} bytes, where {expected:,} are due")
+        self.token_count = 0
+        if last := self.sequence_count:
+            length = int(self.lengths(last - 1, last)[0])
+            self.token_count = self._sequence_start(last - 1) + length
+        if self._first_sequence(0) != 0 or self._first_sequence(self.documents) != last:
+            raise self._damaged(index, "has documents that do not cover its sequences")
+        due = self.token_count * self.dtype.itemsize
+        if self._tokens.size != due:
+            state = "is truncated" if self._tokens.size < due else "does not match its index"
+            problem = f"{state}: it has {self._tokens.size:,} bytes, where {due:,} are due"
+            raise self._damaged(self._tokens, problem)
+
+    def _read_description(self, path: str) -> dict[str, Any]:
+        content = files.read_bytes(path)
+        if content is None:
+            return {}
+        try:
+            description = json.loads(content)
+            if description["format"] > FORMAT:
+                raise UserError(f"{self.name} was made by a newer meshpod. Upgrade to read it.")
+            counts = description["documents"], description["tokens"]
+        except (ValueError, KeyError, TypeError):
+            counts = None
+        if counts != (self.documents, self.token_count):
+            raise UserError(f"{path} does not describe {self.name}.bin. Copy all three again.")
+        return description
+
+    def _first_sequence(self, document: int) -> int:
+        start = HEADER.size + 12 * self.sequence_count
+        sequence = int(self._entries(start, "<i8", document, document + 1)[0])
+        if not 0 <= sequence <= self.sequence_count:
+            raise self._damaged(self._index, f"places document {document:,} outside the data")
+        return sequence
+
+    def _sequence_start(self, sequence: int) -> int:
+        if sequence == self.sequence_count:
+            return self.token_count
+        start = HEADER.size + 4 * self.sequence_count
+        offset = int(self._entries(start, "<i8", sequence, sequence + 1)[0])
+        if offset < 0 or offset % self.dtype.itemsize:
+            raise self._damaged(self._index, f"places sequence {sequence:,} outside the data")
+        return offset // self.dtype.itemsize
+
+    def _entries(self, table: int, dtype: str, first: int, stop: int) -> np.ndarray:
+        size = np.dtype(dtype).itemsize
+        data = files.read_range(self._index.path, table + first * size, table + stop * size)
+        return np.frombuffer(data, dtype)
+
+    def _damaged(self, file: files.File, problem: str) -> UserError:
+        return UserError(f"{file.path} {problem}. Copy it again, or prepare the data again.")
+
+
+def is_prepared(path: str) -> bool:
+    return files.stat(prepared_files(path)[1]) is not None
+
+
+def describe(path: str) -> dict[str, Any]:
+    """The facts about a prepared data set, for `trainer inspect`."""
+    store = Store(str(path))
+    facts = {
+        "kind": store.kind,
+        "documents": store.documents,
+        "tokens": store.token_count,
+        "dtype": store.dtype.name,
+    }
+    if not store.description and store.token_count * store.dtype.itemsize <= SCANNED_BYTES:
+        facts["largest_id"] = int(store.tokens(0, store.token_count).max(initial=0))
+    shown = ("largest_id", "tokenizer", "empty", "skipped", "unknown")
+    return facts | {key: store.description[key] for key in shown if key in store.description}

@@ -1,0 +1,144 @@
+"""From a file's bytes to numbered lines: compression, encodings, line ends and the size limit."""
+
+import bz2
+import codecs
+import contextlib
+import dataclasses
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from trainer.data import files, tfrecord
+from trainer.data.config import Reading
+from trainer.errors import UserError
+
+COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+}
+MARKS = {  # UTF-32's marks begin like UTF-16's, so they come first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Bytes that do not decode become half a surrogate pair, which no real text holds. The line that
+# they are on is then known, and reading can go on.
+codecs.register_error("meshpod-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+class BadInput(UserError):
+    """A raw file cannot be read as it stands."""
+
+
+@dataclasses.dataclass(frozen=True)
+class BadRow:
+    """Stands where a row could not be read, so that the caller may stop or count it."""
+
+    number: int
+    problem: str
+
+
+def option(key: str, value: str | None = None) -> str:
+    """A reading option as both a flag and a job's key."""
+    flag = "--" + key.replace("_", "-")
+    if value is None:
+        return f"{flag} (in a job, data.{key}=true)"
+    return f"{flag} {value} (in a job, data.{key}={value})"
+
+
+def too_large(reading: Reading) -> str:
+    return (
+        f"the record is over the limit of {reading.max_record_mb} MB. "
+        f"Divide it, or raise the limit with {option('max_record_mb', 'N')}."
+    )
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+@contextlib.contextmanager
+def decompressed(path: str, raw: IO[bytes]) -> Iterator[io.BufferedReader]:
+    """The content of `raw`, with its compression told by its first bytes and not by its name."""
+    head = raw.read(12)
+    raw.seek(0)
+    compression = next((name for name, magic in COMPRESSIONS.items() if magic.match(head)), None)
+    stream: Any = raw
+    if compression is None or tfrecord.is_header(head):
+        yield io.BufferedReader(stream, 1 << 16)
+        return
+    if compression == "zstd":
+        import pyarrow  # unlike zstandard's reader, it notices a stream that was cut short
+
+        stream = pyarrow.CompressedInputStream(raw, "zstd")
+    else:
+        opener: Any = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}[compression]
+        stream = opener(raw)
+    try:
+        yield io.BufferedReader(stream, 1 << 16)
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, ConnectionError | TimeoutError):
+            raise
+        raise BadInput(
+            f"{path} is damaged or cut short ({compression}: {error}). Copy it again."
+        ) from None
+
+
+def head(file: files.File) -> bytes:
+    """The start of a file's content."""
+    with files.open_binary(file) as raw, decompressed(file.path, raw) as stream:
+        return stream.read(4096)
+
+
+def encoding_of(start: bytes, reading: Reading) -> str:
+    for mark, encoding in MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    if reading.encoding:
+        return reading.encoding
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > max(len(start) // 16, 8 * min(even, odd)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def lines(
+    stream: io.BufferedReader, encoding: str, reading: Reading
+) -> Iterator[tuple[int, str] | BadRow]:
+    """Each line with its number. Only LF, CRLF and CR end one: U+2028 and its kin are text."""
+    text = io.TextIOWrapper(stream, encoding, errors="meshpod-mark", newline=None)
+    limit = reading.max_record_mb << 20
+    number = 0
+    while line := text.readline(limit + 1):
+        number += 1
+        if len(line) > limit and line[-1] != "\n":
+            yield BadRow(number, too_large(reading))
+            if not reading.skip_bad:
+                return  # a reader that looks ahead must not wade through the rest of it
+            while line and line[-1] != "\n":
+                line = text.readline(1 << 20)
+        elif "\0" in line:
+            yield BadRow(
+                number,
+                "it holds NUL bytes, so it is not text. Unpack an archive first; for UTF-16 "
+                f"with no byte-order mark, add {option('encoding', 'utf-16-le')}.",
+            )
+        elif not is_unicode(line):
+            yield BadRow(
+                number,
+                f"it is not valid {encoding}. If the file has a legacy encoding, name it, "
+                f"as in {option('encoding', 'cp1252')}.",
+            )
+        else:  # files that were joined end to end have marks inside them too
+            yield number, line.removesuffix("\n").removeprefix("\ufeff")

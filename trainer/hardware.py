@@ -1,0 +1,144 @@
+"""The one table of accelerators. It serves the stack checks, the compile check and MFU."""
+
+import dataclasses
+import itertools
+import math
+import re
+from typing import Literal
+
+from trainer.errors import UserError, suggestion
+
+GIB = 2**30
+Platform = Literal["tpu", "gpu", "cpu"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    platform: Platform
+    device_kind: str  # a pattern for the name that JAX reports
+    memory: int  # bytes a device
+    chip_teraflops: float  # dense bfloat16
+    chip_gigabytes_per_second: float  # to its neighbours; only ranks one layout against another
+    chips: tuple[int, ...]  # the sizes that exist
+    counted_per_chip: int = 1  # the N in a name counts cores on some generations
+    devices_per_chip: int = 1
+    torus_dimensions: int = 0
+    multislice: bool = False
+
+
+def _cubes(most: int) -> tuple[int, ...]:
+    return (4, 8, 16, 32, *range(64, most + 1, 64))
+
+
+_V3_CHIPS = (4, 16, 32, 64, 128, 256, 512, 1024)
+_LITE_CHIPS = (1, 4, 8, 16, 32, 64, 128, 256)
+_GPUS = (1, 2, 4, *range(8, 4097, 8))
+
+GENERATIONS = {
+    "v2": Generation("tpu", "TPU v2$", 8 * GIB, 46, 120, (4, 16, 64, 128, 256), 2, 2, 2),
+    "v3": Generation("tpu", "TPU v3$", 16 * GIB, 123, 160, _V3_CHIPS, 2, 2, 2),
+    "v4": Generation("tpu", "TPU v4$", 32 * GIB, 275, 180, _cubes(4096), 2, 1, 3, True),
+    "v5litepod": Generation(
+        "tpu", "TPU v5( lite|e)", 16 * GIB, 197, 90, _LITE_CHIPS, 1, 1, 2, True
+    ),
+    "v5p": Generation("tpu", "TPU v5p?$", 95 * GIB, 459, 360, _cubes(6144), 2, 1, 3, True),
+    "v6e": Generation("tpu", "TPU v6", 32 * GIB, 918, 180, _LITE_CHIPS, 1, 1, 2, True),
+    "tpu7x": Generation("tpu", "TPU ?7x", 96 * GIB, 2307, 360, _cubes(9216), 2, 2, 3, True),
+    "a100-40gb": Generation("gpu", ".*A100.*40GB", 40 * 10**9, 312, 150, _GPUS),
+    "a100": Generation("gpu", ".*A100", 80 * 10**9, 312, 150, _GPUS),
+    "h100": Generation("gpu", ".*H100", 80 * 10**9, 989, 300, _GPUS),
+    "h200": Generation("gpu", ".*H200", 141 * 10**9, 989, 300, _GPUS),
+}
+_ALIASES = {"v5e": "v5litepod"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """What a job runs on. Counts cover all slices; the name and topology are one slice's."""
+
+    name: str
+    generation: str
+    platform: Platform
+    chips: int
+    hosts: int
+    devices: int
+    slices: int = 1
+    topology: str | None = None
+    memory: int | None = None  # bytes a device
+    flops: float | None = None  # a device and second
+    bandwidth: float | None = None  # bytes a device and second
+
+
+def accelerator(name: str, slices: int = 1) -> Accelerator:
+    """Look up a type such as `v3-128` or `h100-8`."""
+    parts = re.fullmatch(r"(.+)-([0-9]{1,6})", name.lower())
+    if not parts:
+        raise UserError(f"{name!r} is not an accelerator type. Write one like v3-128 or h100-8.")
+    family, count = _ALIASES.get(parts[1], parts[1]), int(parts[2])
+    if family not in GENERATIONS:
+        raise UserError(f"Unknown accelerator {name}. {suggestion(family, GENERATIONS)}")
+    generation = GENERATIONS[family]
+    sizes = [chips * generation.counted_per_chip for chips in generation.chips]
+    if count not in sizes:
+        nearest = [size for size in sizes if size < count][-1:]
+        nearest += [size for size in sizes if size > count][:1]
+        offer = " or ".join(f"{family}-{size}" for size in nearest)
+        raise UserError(f"{name} does not exist. Use {offer}.")
+    if slices < 1:
+        raise UserError(f"slices={slices}: there must be at least one.")
+    if slices > 1 and not generation.multislice:
+        raise UserError(
+            f"{name} cannot be joined into {slices} slices: multislice needs a TPU of v4 or "
+            f"later. Use one larger {family}."
+        )
+    chips = count // generation.counted_per_chip
+    eight_a_host = generation.platform == "gpu" or (chips == 8 and generation.torus_dimensions == 2)
+    return Accelerator(
+        name=f"{family}-{count}",
+        generation=family,
+        platform=generation.platform,
+        chips=chips * slices,
+        hosts=math.ceil(chips / (8 if eight_a_host else 4)) * slices,
+        devices=chips * generation.devices_per_chip * slices,
+        slices=slices,
+        topology=_topology(chips, generation.torus_dimensions),
+        memory=generation.memory,
+        flops=generation.chip_teraflops * 1e12 / generation.devices_per_chip,
+        bandwidth=generation.chip_gigabytes_per_second * 1e9 / generation.devices_per_chip,
+    )
+
+
+def identify(
+    platform: Platform, kind: str, devices: int, hosts: int, slices: int, memory: int | None
+) -> Accelerator:
+    """Describe devices that JAX found. A kind that is not in the table trains without MFU."""
+    for family, generation in GENERATIONS.items():
+        if re.match(generation.device_kind, kind):
+            chips = max(1, devices // generation.devices_per_chip)
+            smallest = accelerator(f"{family}-{generation.chips[0] * generation.counted_per_chip}")
+            return dataclasses.replace(
+                smallest,
+                name=f"{family}-{chips * generation.counted_per_chip // slices}",
+                chips=chips,
+                hosts=hosts,
+                devices=devices,
+                slices=slices,
+                topology=None,
+                # JAX reserves only part of a GPU; on a TPU the table keeps `check` and `run` alike.
+                memory=memory if platform == "gpu" and memory else generation.memory,
+            )
+    return Accelerator(
+        f"{kind}-{devices}", kind, platform, devices, hosts, devices, slices, memory=memory
+    )
+
+
+def _topology(chips: int, dimensions: int) -> str | None:
+    """The most compact torus that Google offers for this many chips."""
+    if not dimensions:
+        return None
+    if (chips, dimensions) == (4, 3):
+        return "2x2x1"
+    unit = 4 if dimensions == 3 and chips >= 64 else 1
+    sides = [side for side in range(unit, chips + 1, unit) if chips % side == 0]
+    shapes = itertools.combinations_with_replacement(sides, dimensions)
+    return "x".join(map(str, min((s for s in shapes if math.prod(s) == chips), key=sum)))

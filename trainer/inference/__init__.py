@@ -1,0 +1,1 @@
+"""Using a trained model: `trainer eval`, `trainer sample` and `trainer export`."""

@@ -1,0 +1,57 @@
+"""`trainer eval`: a model's loss over every example of a data set."""
+
+import itertools
+import math
+import tempfile
+from collections.abc import Sequence
+
+from trainer.data import feed
+from trainer.errors import UserError
+from trainer.inference.session import Session
+from trainer.models import size
+from trainer.pretrained.source import Checkpoint
+from trainer.training.validation import evaluate
+
+_TOKENS_A_DEVICE = 4096
+
+
+def measure(session: Session, paths: Sequence[str], part: str | None = None) -> dict[str, float]:
+    """On `paths`, or on the `part` that a run held out."""
+    with tempfile.TemporaryDirectory(prefix="meshpod-eval-") as scratch:
+        rows = _held_out(session, part) if part else _rows(session, paths, scratch)
+        devices = session.accelerator.devices
+        each = min(_TOKENS_A_DEVICE // size.tokens_per_row(session.job), len(rows) // devices)
+        program = session.program({"batch": devices * max(each, 1)})
+        weights = session.reader(program)(program.architecture.abstract_weights(program.rules))
+        session.expect("compilation")
+        step = program.compile(program.lower_eval_step())
+        batches, done = math.ceil(len(rows) / program.layout.batch), itertools.count(1)
+
+        def on_batch() -> None:
+            session.expect("a batch")
+            session.say_now_and_then(f"batch {next(done)}/{batches}")
+
+        session.cluster.gather("compiled")
+        return evaluate(program, step, weights, rows, on_batch=on_batch) | {"rows": len(rows)}
+
+
+def _rows(session: Session, paths: Sequence[str], scratch: str) -> feed.Rows:
+    job, tokenizer = session.job, session.tokenizer
+    if session.changes.get("data.cache"):
+        session.cluster.from_leader("data", lambda: feed.prepare_data(job, tokenizer, paths))
+    else:  # hosts share no disk, and a run's folder is not ours to write
+        job = job.replace({"data.cache": scratch})
+        feed.prepare_data(job, tokenizer, paths)
+    return feed.open_evaluation(job, tokenizer, paths)
+
+
+def _held_out(session: Session, part: str) -> feed.Rows:
+    source = session.source
+    if not isinstance(source, Checkpoint):
+        raise UserError(f"{source.name} is not a run, so it held nothing out. Use --data PATH.")
+    job = session.job.replace({"output": str(source.run.folder)})
+    session.cluster.from_leader("data", lambda: feed.prepare_data(job, session.tokenizer))
+    rows = getattr(feed.open_data(job, session.tokenizer), part)
+    if rows is None:
+        raise UserError(f"The run {source.run.folder} has no {part} data. Use --data PATH.")
+    return rows

@@ -1,0 +1,126 @@
+"""`trainer sample`: from prompts to batches of requests, and from ids back to text."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from trainer.errors import UserError
+from trainer.inference.generation import Generator, Request
+from trainer.inference.options import Sampling
+from trainer.inference.session import Session
+from trainer.models import size
+from trainer.models.decoder import PROMPT_CHUNK
+from trainer.pretrained.source import Published
+from trainer.training.step import Program
+
+_MOST_ROWS_A_DEVICE = 64
+_SHARE_FOR_WEIGHTS, _SHARE_FOR_CACHE = 0.5, 0.2  # of a device's memory
+_UNKNOWN_MEMORY = 8 * 2**30
+
+
+def sample(session: Session, prompts: Sequence[str], sampling: Sampling) -> Iterator[list[str]]:
+    """Each prompt's samples, in order. Every process must go through all of them."""
+    if session.job.model.family == "bert":
+        raise UserError("BERT fills in masked tokens and cannot write text. Use `trainer eval`.")
+    encoded = _encode(session, prompts)
+    limits = _limits(session, encoded, sampling.max_tokens)
+    sampling = sampling.model_copy(update={"max_tokens": max(limits)})
+    requests = [
+        Request(ids, limit, number * sampling.samples + turn)
+        for number, (ids, limit) in enumerate(zip(encoded, limits, strict=True))
+        for turn in range(sampling.samples)
+    ]
+    width = prompt_width(max(map(len, encoded)))
+    program = sampling_program(session, len(requests), width + sampling.max_tokens)
+    known_ids = session.tokenizer.vocab_size
+    generator = Generator(program, session.reader(program), sampling, known_ids, _end_ids(session))
+    session.cluster.gather("loaded")
+
+    def texts() -> Iterator[str]:
+        rows = program.layout.batch
+        for start in range(0, len(requests), rows):
+            session.say_now_and_then(f"sample {start}/{len(requests)}")
+            session.expect("a batch of samples")
+            batch = requests[start : start + rows]
+            for request, ids in zip(batch, generator(batch, width), strict=True):
+                yield _decode(session, request.prompt, ids)
+
+    stream = texts()
+    return (list(itertools.islice(stream, sampling.samples)) for _ in prompts)
+
+
+def prompt_width(longest: int) -> int:
+    """Rounded up, so that similar inputs find their program in the compilation cache."""
+    if longest <= PROMPT_CHUNK:
+        return max(16, 2 ** math.ceil(math.log2(longest)))
+    return math.ceil(longest / PROMPT_CHUNK) * PROMPT_CHUNK
+
+
+def sampling_program(session: Session, requests: int, slots: int) -> Program:
+    """Weights are split no more than memory demands, since each split costs time at every token."""
+    model, devices = session.job.model, session.accelerator.devices
+    memory = session.accelerator.memory or _UNKNOWN_MEMORY
+    item = 4 if session.job.precision == "float32" else 2
+    needed = min(item * size.matrix_parameters(model) / (_SHARE_FOR_WEIGHTS * memory), devices)
+    tensor = _fewest_parts(
+        math.gcd(devices, model.n_kv_heads, model.d_mlp, model.vocab_rows), needed
+    )
+    fsdp = _fewest_parts(math.gcd(devices // tensor, model.width), needed / tensor)
+    session.job = session.job.replace({"mesh.shard_sequence": False})
+    mesh = {"mesh": {"replica": -1, "fsdp": fsdp, "tensor": tensor}}
+    layout = session.program(mesh).layout
+
+    cache = 2 * item * slots * model.n_decoder_layers * model.n_kv_heads * model.d_head
+    fitting = int(_SHARE_FOR_CACHE * memory * layout.tensor / cache)
+    most = layout.row_shards * max(1, min(fitting, _MOST_ROWS_A_DEVICE))
+    even = requests / math.ceil(requests / most)
+    return session.program(
+        mesh | {"batch": math.ceil(even / layout.row_shards) * layout.row_shards}
+    )
+
+
+def _fewest_parts(total: int, needed: float) -> int:
+    return next((n for n in range(1, total) if total % n == 0 and n >= needed), total)
+
+
+def _encode(session: Session, prompts: Sequence[str]) -> list[list[int]]:
+    """Framed as training frames an input."""
+    tokenizer, length = session.tokenizer, session.job.input_length
+    encoded = [tokenizer.encode(prompt) for prompt in prompts]
+    if not length:
+        return [[*tokenizer.start_ids, *ids] or [tokenizer.eos_id] for ids in encoded]
+    if cut := sum(len(ids) >= length for ids in encoded):
+        session.say(f"{cut:,} of {len(prompts):,} inputs are cut to input_length={length}.")
+    return [[*ids[: length - 1], tokenizer.eos_id] for ids in encoded]
+
+
+def _limits(session: Session, encoded: list[list[int]], wanted: int) -> list[int]:
+    positions = session.job.model.position_limit
+    if not positions:
+        return [wanted] * len(encoded)
+    for number, ids in enumerate(encoded, 1):
+        if len(ids) > positions:
+            raise UserError(
+                f"Input {number} has {len(ids):,} tokens, and the model has {positions:,} "
+                "positions. Shorten it."
+            )
+    limits = [min(wanted, positions - len(ids) + 1) for ids in encoded]
+    if min(limits) < wanted:
+        session.say(f"A sample ends early where it reaches the model's {positions:,} positions.")
+    return limits
+
+
+def _end_ids(session: Session) -> list[int]:
+    source = session.source
+    stated = source.config.get("eos_token_id") if isinstance(source, Published) else None
+    ids = stated if isinstance(stated, list) else [stated]
+    return [session.tokenizer.eos_id, *(id_ for id_ in ids if isinstance(id_, int))]
+
+
+def _decode(session: Session, prompt: Sequence[int], ids: list[int]) -> str:
+    decode = session.tokenizer.decode
+    if session.job.objective == "next_token":  # on its own, a first piece may lose its space
+        before, whole = decode(prompt), decode([*prompt, *ids])
+        if whole.startswith(before):
+            return whole[len(before) :]
+    return decode(ids)

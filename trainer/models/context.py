@@ -1,0 +1,69 @@
+"""What a forward pass needs to know besides its weights and inputs."""
+
+import dataclasses
+from typing import Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from trainer.config import Job
+from trainer.hardware import Accelerator
+from trainer.models import fp8
+from trainer.parallel.memory import fused_attention_applies
+from trainer.parallel.sharding import Rules
+
+Kernel = Literal["plain", "cudnn", "splash", "splash_float32"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    rules: Rules
+    dtype: jnp.dtype
+    kernel: Kernel = "plain"
+    scan_layers: bool = True
+    eight_bit_products: bool = False
+    # One key a row, so that dropout is the same however the rows are split. None turns it off.
+    keys: jax.Array | None = None
+
+    @classmethod
+    def create(cls, job: Job, rules: Rules, accelerator: Accelerator) -> Self:
+        kernel: Kernel = "plain"
+        if fused_attention_applies(job, accelerator):
+            kernel = "cudnn" if accelerator.platform == "gpu" else "splash"
+            if accelerator.generation in ("v2", "v3"):  # Splash does not compile in bfloat16 there
+                kernel = "splash_float32"
+        # Unrolled, XLA hoists every layer's weight gather to the start; one GPU has none to hoist.
+        single_gpu = accelerator.platform == "gpu" and accelerator.devices == 1
+        scan_layers = not single_gpu if job.scan_layers is None else job.scan_layers
+        eight_bit = job.precision == "fp8"
+        dtype = jnp.dtype("bfloat16" if eight_bit else job.precision)
+        return cls(rules, dtype, kernel, scan_layers, eight_bit)
+
+    def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return (fp8.matmul if self.eight_bit_products else jnp.matmul)(x, kernel.astype(x.dtype))
+
+    def within(self, mesh_axis: str) -> Self:
+        return dataclasses.replace(self, rules=self.rules.within(mesh_axis))
+
+    def with_keys(self, keys: jax.Array | None) -> Self:
+        return dataclasses.replace(self, keys=keys)
+
+    def branch(self, number: int | jax.Array) -> Self:
+        """A context whose dropout is independent of any other branch's."""
+        if self.keys is None:
+            return self
+        return self.with_keys(jax.vmap(jax.random.fold_in, (0, None))(self.keys, number))
+
+    def dropout(self, x: jax.Array, rate: float) -> jax.Array:
+        if self.keys is None or not rate:
+            return x
+        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(self.keys)
+        return jnp.where(keep, x / (1 - rate), 0)
+
+    def stream(self, x: jax.Array) -> jax.Array:
+        """Pin the sharding of the residual stream, [rows, sequence, width]."""
+        return self.rules.constrain(x, "rows", "sequence", None)
+
+    def whole_sequence(self, x: jax.Array) -> jax.Array:
+        """Gather the stream's sequence, as a layer that splits heads or its MLP needs."""
+        return self.rules.constrain(x, "rows", None, None)

@@ -1,0 +1,114 @@
+"""The layers that all families share. Weights are float32, and are cast where they are used."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from trainer.models.config import ModelConfig
+from trainer.models.context import Context
+from trainer.parallel.sharding import Axes
+
+PRODUCT = "product"  # what `remat=dots` keeps
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu_tanh": jax.nn.gelu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def weight(value: jax.Array, *axes: str | None) -> nnx.Param:
+    """A parameter, with the logical axis of each dimension."""
+    return nnx.Param(value, axes=axes)
+
+
+def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float) -> jax.Array:
+    return std * jax.random.normal(rngs(), shape)
+
+
+class Dense(nnx.Module):
+    def __init__(
+        self, shape: tuple[int, int], axes: Axes, *, std: float, bias: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = weight(normal(rngs, shape, std), *axes)
+        bias_axis = None if axes[1] == "width" else axes[1]
+        self.bias = weight(jnp.zeros(shape[1]), bias_axis) if bias else None
+        self.output_axes = ("sequence", None) if axes[1] == "width" else (None, axes[1])
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        y = context.matmul(x, self.kernel[...])
+        y = context.rules.constrain(y, "rows", *self.output_axes)
+        if self.bias is not None:
+            y += self.bias[...].astype(x.dtype)
+        return checkpoint_name(y, PRODUCT)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.scale = weight(jnp.ones(width), None)
+        self.bias = weight(jnp.zeros(width), None)
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        return (y * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        self.scale = weight(jnp.ones(width), None)
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon)
+        return (y * self.scale[...]).astype(x.dtype)
+
+
+class Embedding(nnx.Module):
+    def __init__(
+        self, rows: int, width: int, *, axis: str | None, std: float, rngs: nnx.Rngs
+    ) -> None:
+        self.table = weight(normal(rngs, (rows, width), std), axis, "width")
+
+    def __call__(self, ids: jax.Array, context: Context) -> jax.Array:
+        # Each device looks up its own columns for all of its replica's rows, and the results are
+        # exchanged, so the table is never gathered. In float32, or the gradients of a frequent
+        # token would be summed in 8 bits.
+        rules = context.rules
+        found = self.table[...].at[rules.constrain(ids, "replica_rows", None)].get(mode="clip")
+        found = rules.constrain(found.astype(context.dtype), "replica_rows", None, "width")
+        if rules.layout.fsdp > 1:  # XLA cannot exchange and split over the stages in one move
+            found = context.within("stage").whole_sequence(found)
+        return context.whole_sequence(found)
+
+
+class Mlp(nnx.Module):
+    def __init__(
+        self, config: ModelConfig, *, std: float, output_std: float, rngs: nnx.Rngs
+    ) -> None:
+        width, hidden, bias = config.width, config.d_mlp, config.mlp_bias
+
+        def widen() -> Dense:
+            return Dense((width, hidden), ("width", "mlp"), std=std, bias=bias, rngs=rngs)
+
+        self.up = widen()
+        self.gate = widen() if config.gated_mlp else None
+        self.down = Dense((hidden, width), ("mlp", "width"), std=output_std, bias=bias, rngs=rngs)
+        self.activation = config.activation
+
+    def __call__(self, x: jax.Array, context: Context, dropout: float = 0.0) -> jax.Array:
+        x, activation = context.whole_sequence(x), ACTIVATIONS[self.activation]
+        hidden = self.up(x, context)
+        if self.gate is None:
+            hidden = activation(hidden)
+        else:
+            hidden *= activation(self.gate(x, context))
+        return self.down(context.dropout(hidden, dropout), context)

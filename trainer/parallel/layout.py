@@ -1,0 +1,287 @@
+"""Which mesh, microbatch and rematerialisation a job gets on given hardware.
+
+What the job sets is checked and kept. For the rest, every valid choice is listed, and of those
+that fit in memory the one with the least communication and recomputation wins.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from trainer.config import Job, Remat
+from trainer.errors import UserError
+from trainer.hardware import GIB, Accelerator
+from trainer.models import size
+from trainer.parallel import memory
+
+# Outermost first: neighbouring devices share the last axis, which talks the most.
+AXES = ("stage", "replica", "fsdp", "tensor")
+
+_RECOMPUTATION: dict[Remat, float] = {"none": 0, "dots": 0.05, "full": 1 / 3}
+_USABLE_MEMORY = 0.9
+_FLOPS_PER_BYTE = 1000  # for hardware that is not in the table
+_SLOW_LINK = 10  # how much slower GPUs talk between hosts than within one
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Axis sizes are totals; `dcn` holds the factor of each, in AXES' order, between slices."""
+
+    batch: int
+    microbatch: int
+    stage: int = 1
+    replica: int = 1
+    fsdp: int = 1
+    tensor: int = 1
+    dcn: tuple[int, ...] = (1, 1, 1, 1)
+    rounds: int = 1
+    remat: Remat = "none"
+    shard_optimizer: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self, axis) for axis in AXES)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_shards(self) -> int:
+        return self.replica * self.fsdp
+
+    @property
+    def microbatches(self) -> int:
+        return self.batch // (self.row_shards * self.microbatch)
+
+    @property
+    def bubble(self) -> float:
+        """The share of a step for which a stage stands idle."""
+        return (self.stage - 1) / (self.microbatches * self.rounds + self.stage - 1)
+
+    def within_group(self, axis: str) -> int:
+        """The size of an axis inside one slice or group of hosts."""
+        return getattr(self, axis) // self.dcn[AXES.index(axis)]
+
+    def describe(self) -> str:
+        axes = [f"{axis} {n}" for axis, n in zip(AXES, self.shape, strict=True) if n > 1]
+        return (
+            f"{' x '.join(axes) or 'one device'}, batch {self.batch}, "
+            f"microbatch {self.microbatch}, remat {self.remat}"
+        )
+
+
+def choose_layout(job: Job, accelerator: Accelerator) -> Layout:
+    """The cheapest layout that is estimated to fit; failing that, the smallest."""
+    return rank_layouts(job, accelerator)[0]
+
+
+def rank_layouts(job: Job, accelerator: Accelerator) -> list[Layout]:
+    budget = (accelerator.memory or math.inf) * _USABLE_MEMORY
+
+    def rank(layout: Layout) -> tuple[float, ...]:
+        needed = memory.estimated_bytes(job, layout, accelerator)
+        return max(needed, budget), _overhead(job, accelerator, layout), needed
+
+    return sorted(_candidates(job, accelerator), key=rank)
+
+
+def require_plausible_fit(job: Job, accelerator: Accelerator) -> None:
+    """Refuse a job whose weights, gradients and optimizer state alone overflow a device."""
+    needed = min(memory.state_bytes(job, layout) for layout in _candidates(job, accelerator))
+    if accelerator.memory and needed > accelerator.memory:
+        raise UserError(
+            f"The model cannot fit on {accelerator.name}: weights, gradients and optimizer state "
+            f"alone need {needed / GIB:.0f} GiB a device, of {accelerator.memory / GIB:.0f} GiB. "
+            "Use more devices, a mesh with more fsdp, or optimizer.name=adafactor; "
+            "`trainer check` proposes settings."
+        )
+
+
+def global_batch(job: Job, devices: int) -> int:
+    if job.batch_per_device:
+        rows = job.batch_per_device * devices
+        if round(rows) < 1 or not math.isclose(rows, round(rows)):
+            whole = sorted({max(1, math.floor(rows)), math.ceil(rows)})
+            raise UserError(
+                f"batch_per_device={job.batch_per_device:g} on {devices} devices is {rows:g} rows. "
+                f"Use batch_per_device={_either(f'{n / devices:.12g}' for n in whole)}."
+            )
+        return round(rows)
+    if job.tokens_per_batch:
+        length = max(job.sequence_length, job.input_length or 0)
+        if job.tokens_per_batch < length:
+            raise UserError(
+                f"tokens_per_batch={job.tokens_per_batch} is less than one row of {length} tokens."
+            )
+        return job.tokens_per_batch // length
+    return job.batch or 0
+
+
+def _overhead(job: Job, accelerator: Accelerator, layout: Layout) -> float:
+    """Time spent on communication, recomputation and the bubble, relative to the arithmetic."""
+    model = job.model
+
+    def sent(payload: float, devices: int, inner: int) -> float:
+        """Bytes a device for a gather or scatter over `devices` that stand `inner` apart."""
+        between_hosts = accelerator.platform == "gpu" and devices * inner > 8
+        return payload * (devices - 1) / devices * (_SLOW_LINK if between_hosts else 1)
+
+    weights = 2 * size.matrix_parameters(model) / (layout.tensor * layout.stage)
+    stream = 2 * layout.microbatch * size.tokens_per_row(job) * model.width
+    each_microbatch = 3 * sent(weights, layout.fsdp, layout.tensor)  # two gathers and a scatter
+    each_microbatch += 8 * model.layers / layout.stage * sent(stream, layout.tensor, 1)
+    # Gradients that were summed over microbatches, and updated shards, travel in float32.
+    exchanges = 4 if layout.microbatches > 1 else 3 if layout.shard_optimizer else 2
+    replicas = exchanges * sent(weights / layout.fsdp, layout.replica, layout.fsdp * layout.tensor)
+    traffic = layout.microbatches * each_microbatch + replicas
+    flops = size.flops_per_row(job) * layout.batch / layout.devices
+    speed = accelerator.flops, accelerator.bandwidth
+    flops_per_byte = speed[0] / speed[1] if speed[0] and speed[1] else _FLOPS_PER_BYTE
+    # Small matrix products leave a device idle; the fixed cost is about that of 128 tokens.
+    launches = 128 / (layout.microbatch * size.tokens_per_row(job))
+    idle = layout.bubble / (1 - layout.bubble)
+    return traffic * flops_per_byte / flops + _RECOMPUTATION[layout.remat] + idle + launches
+
+
+def _candidates(job: Job, accelerator: Accelerator) -> list[Layout]:
+    batch = global_batch(job, accelerator.devices)
+    if not job.total_steps(batch):
+        raise UserError(f"samples={job.samples} is less than one batch of {batch} rows.")
+    dcn = _dcn_shape(job, accelerator)
+    meshes = []
+    for shape in _mesh_shapes(job, accelerator.devices, math.prod(dcn)):
+        stage, replica, fsdp, tensor = (a * b for a, b in zip(shape, dcn, strict=True))
+        meshes.append(Layout(batch, 1, stage, replica, fsdp, tensor, dcn, job.mesh.rounds))
+    valid = [mesh for mesh in meshes if not _problems(job, mesh)]
+    if not valid:
+        problems = min((_problems(job, mesh) for mesh in meshes), key=len)
+        if len(meshes) > 1:
+            problems.insert(0, f"No mesh of {accelerator.devices} devices suits this job.")
+        raise UserError("\n".join(problems))
+    remats = [job.remat] if job.remat else list(_RECOMPUTATION)
+    chosen = job.optimizer.shard_over_replicas
+    return [
+        dataclasses.replace(mesh, microbatch=rows, remat=remat, shard_optimizer=shard)
+        for mesh in valid
+        for rows, remat, shard in itertools.product(
+            [job.microbatch] if job.microbatch else _microbatch_sizes(mesh),
+            remats,
+            [False, job.model.width % mesh.row_shards == 0] if chosen is None else [chosen],
+        )
+    ]
+
+
+def _dcn_shape(job: Job, accelerator: Accelerator) -> tuple[int, ...]:
+    dcn = job.mesh.dcn
+    others = dcn.stage * dcn.fsdp * dcn.tensor
+    replica = dcn.replica or max(1, accelerator.slices // others)
+    groups = replica * others
+    if accelerator.slices > 1 and groups != accelerator.slices:
+        raise UserError(
+            f"mesh.dcn.* multiply to {groups}, but there are {accelerator.slices} slices. "
+            f"Make them multiply to {accelerator.slices}."
+        )
+    if accelerator.devices % groups:
+        raise UserError(
+            f"mesh.dcn.* multiply to {groups}, which does not divide {accelerator.devices} "
+            f"devices. Make them multiply to {_nearest_divisors(accelerator.devices, groups)}."
+        )
+    return dcn.stage, replica, dcn.fsdp, dcn.tensor
+
+
+def _mesh_shapes(job: Job, all_devices: int, groups: int) -> Iterator[tuple[int, ...]]:
+    """Shapes within one slice: the job's own, or all that have no pipeline."""
+    devices = all_devices // groups
+    given = {axis: n for axis in AXES if (n := getattr(job.mesh, axis))}
+    if not given:
+        for tensor in _divisors(devices):
+            for fsdp in _divisors(devices // tensor):
+                yield 1, devices // tensor // fsdp, fsdp, tensor
+        return
+    rest = [axis for axis, n in given.items() if n == -1]
+    if len(rest) > 1:
+        raise UserError(f"Only one mesh axis may be -1, not {' and '.join(rest)}.")
+    fixed = math.prod(n for n in given.values() if n > 0)
+    if devices % fixed or (not rest and fixed != devices):
+        stated = " x ".join(f"mesh.{axis}={n}" for axis, n in given.items() if n > 0)
+        there = f"{devices} in each of {groups} mesh.dcn groups" if groups > 1 else devices
+        mends = [
+            f"mesh.{axis}={devices // (fixed // given.get(axis, 1))}"
+            for axis in AXES[1:]
+            if axis not in rest and devices % (fixed // given.get(axis, 1)) == 0
+        ]
+        raise UserError(
+            f"{stated} takes {fixed} devices, but there are {there}. "
+            f"Set {_either([*mends, 'mesh=null'])}, which has a mesh chosen."
+        )
+    yield tuple(devices // fixed if axis in rest else given.get(axis, 1) for axis in AXES)
+
+
+def _microbatch_sizes(mesh: Layout) -> list[int]:
+    rows = mesh.batch // mesh.row_shards
+    in_step = mesh.stage if mesh.rounds > 1 else 1  # circling microbatches go in groups
+    return [n for n in _divisors(rows) if rows // n % in_step == 0]
+
+
+def _problems(job: Job, mesh: Layout) -> list[str]:
+    model = job.model
+    problems = []
+
+    split = {
+        "fsdp": {"model.width": model.width},
+        "tensor": {
+            "model.heads": model.heads,
+            "model.kv_heads": model.n_kv_heads,
+            "model.mlp_width": model.d_mlp,
+            "the padded vocabulary": model.vocab_rows,
+        },
+        "stage": model.stacks,
+    }
+    for axis, sizes in split.items():
+        parts = getattr(mesh, axis)
+        if uneven := next((name for name, n in sizes.items() if n % parts), None):
+            common = math.gcd(mesh.devices, *sizes.values())
+            problems.append(
+                f"mesh.{axis}={parts} does not divide {uneven}={sizes[uneven]}. "
+                f"Use mesh.{axis}={_nearest_divisors(common, parts)}."
+            )
+    if mesh.rounds > 1 and mesh.stage == 1:
+        problems.append(f"mesh.rounds={mesh.rounds} needs a pipeline. Set mesh.stage above 1.")
+    elif (layers := math.gcd(*model.stacks.values()) // mesh.stage) % mesh.rounds:
+        problems.append(
+            f"mesh.rounds={mesh.rounds} does not divide a stage's {layers} layers. "
+            f"Use mesh.rounds={_nearest_divisors(layers, mesh.rounds)}."
+        )
+
+    factors = {
+        "replica x fsdp": mesh.row_shards,
+        "microbatch": job.microbatch or 1,
+        "stages of a circular pipeline": mesh.stage if mesh.rounds > 1 else 1,
+    }
+    unit = math.prod(factors.values())
+    if mesh.batch % unit:
+        reason = " times ".join(f"{name} ({n})" for name, n in factors.items() if n > 1)
+        below = mesh.batch // unit * unit
+        mend = f"Use batch={_either(n for n in (below, below + unit) if n)}"
+        if job.microbatch and mesh.batch % mesh.row_shards == 0 and _microbatch_sizes(mesh):
+            mend += f", or microbatch={_nearest(_microbatch_sizes(mesh), job.microbatch)}"
+        problems.append(f"A batch of {mesh.batch} rows is not a multiple of {reason}. {mend}.")
+    return problems
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _nearest_divisors(number: int, wanted: int) -> str:
+    return _nearest(_divisors(number), wanted)
+
+
+def _nearest(valid: list[int], wanted: int) -> str:
+    return _either([n for n in valid if n < wanted][-1:] + [n for n in valid if n > wanted][:1])
+
+
+def _either(choices: Iterable[object]) -> str:
+    return " or ".join(map(str, choices))

@@ -1,0 +1,66 @@
+"""A quick estimate of a device's memory, to choose a layout without compiling it.
+
+`trainer check` gives the compiler's own figure.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from trainer.config import Job
+from trainer.hardware import Accelerator
+from trainer.models import size
+
+if TYPE_CHECKING:
+    from trainer.parallel.layout import Layout
+
+# The loss works through this many float32 logits at a time on each device.
+LOGITS_PER_CHUNK = 2**27
+
+
+def fused_attention_applies(job: Job, accelerator: Accelerator) -> bool:
+    if job.attention == "plain" or job.model.attention_dropout:
+        return False
+    if accelerator.platform == "gpu":
+        widest_head = 256 if accelerator.generation in ("h100", "h200") else 128
+        head = job.model.d_head
+        before_ampere = re.search(r"V100|P100|T4|RTX 20|TITAN", accelerator.generation)
+        supported = head % 8 == 0 and head <= widest_head and not before_ampere
+        return supported and job.precision != "float32"
+    return accelerator.platform == "tpu" and job.sequence_length % 128 == 0
+
+
+def state_bytes(job: Job, layout: Layout) -> float:
+    """Weights, their gradients and the optimizer's state: no layout can do with less."""
+    shard = size.matrix_parameters(job.model) / (layout.fsdp * layout.tensor * layout.stage)
+    moments = 8 if job.optimizer.name == "adamw" and not job.optimizer.offload else 0
+    return shard * (8 + moments / (layout.replica if layout.shard_optimizer else 1))
+
+
+def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float:
+    model = job.model
+    item = 4 if job.precision == "float32" else 2
+    parameters = size.matrix_parameters(model) / (layout.tensor * layout.stage)
+    tokens = layout.microbatch * size.tokens_per_row(job)
+
+    stream = model.width / (layout.tensor if job.mesh.shard_sequence else 1)
+    attention = 2 * (model.heads + model.n_kv_heads) * model.d_head / layout.tensor
+    mlp = (2 if model.gated_mlp else 1) * model.d_mlp / layout.tensor
+    fused = fused_attention_applies(job, accelerator) and model.family != "t5"  # it has a bias
+    scores = 0 if fused else 3 * model.heads * job.sequence_length / layout.tensor
+    kept = {
+        "full": stream,
+        "dots": 2 * stream + 1.5 * attention + mlp,
+        "none": 10 * stream + 2.5 * attention + 6 * mlp + scores,
+    }
+    in_flight = layout.microbatches + layout.stage if layout.stage > 1 else 1
+    activations = item * tokens * kept[layout.remat] * in_flight * model.layers / layout.stage
+    one_block = 2 * item * tokens * kept["none"]
+
+    # The cast weights, and a second gradient while microbatches are summed.
+    copies = parameters / layout.fsdp * (item + (4 if layout.microbatches > 1 else 0))
+    gathered = 6 * item * parameters * layout.stage / model.layers if layout.fsdp > 1 else 0
+    vocabulary = model.vocab_rows / layout.tensor
+    loss = 10 * min(tokens * vocabulary, LOGITS_PER_CHUNK) + 10 * vocabulary * model.width
+    return state_bytes(job, layout) + activations + copies + max(one_block + gathered, loss)

@@ -1,0 +1,85 @@
+"""SPMD pipelining: all stages run as one vmapped call, and activations roll to the next stage.
+
+With R rounds a stage holds R separate runs of layers, and a microbatch circles R times, which
+divides the bubble by R. Microbatches enter in groups of one for each stage, and a group finishes
+its rounds before the next enters, so nothing waits in a buffer.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trainer.parallel.layout import Layout
+from trainer.parallel.sharding import Rules, join_rows, split_rows
+
+# (a run of stacked layers, activations, the rows' other inputs) -> activations
+StageFunction = Callable[[Any, jax.Array, Any], jax.Array]
+
+_STREAM = ("rows", "sequence", None)
+
+
+def running_order(stacked: jax.Array, layout: Layout) -> jax.Array:
+    """Reorder layers so that those of each stage are contiguous, as their sharding needs."""
+    return _swap(stacked, layout.rounds, layout.stage)
+
+
+def stored_order(stacked: jax.Array, layout: Layout) -> jax.Array:
+    return _swap(stacked, layout.stage, layout.rounds)
+
+
+def run_pipeline(
+    stage: StageFunction, layers: Any, x: jax.Array, row_inputs: Any, rules: Rules, policy: Any
+) -> jax.Array:
+    """Pass `x` through `layers`, which are in running order. `policy` says what a tick keeps."""
+    stages, rounds, count = rules.layout.stage, rules.layout.rounds, rules.layout.microbatches
+    microbatch, round_ = schedule(stages, rounds, count)
+    layers = jax.tree.map(lambda w: w.reshape(stages, rounds, -1, *w.shape[1:]), layers)
+    inside = rules.within("stage")
+    x = split_rows(inside.constrain(x, *_STREAM), count)
+    row_inputs = jax.tree.map(lambda a: split_rows(inside.constrain(a, "rows"), count), row_inputs)
+    is_first = (jnp.arange(stages) == 0)[:, None, None, None]
+
+    def by_stage(array: jax.Array) -> jax.Array:
+        return inside.constrain(array, *[None] * (array.ndim - 4), "layers", *_STREAM)
+
+    def one_stage(layers: Any, x: jax.Array, microbatch: jax.Array, round_: jax.Array) -> jax.Array:
+        run = jax.tree.map(lambda w: w[round_ if rounds > 1 else 0], layers)
+        return stage(run, x, jax.tree.map(lambda rows: rows[microbatch], row_inputs))
+
+    def tick(outputs: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        entering, microbatch, round_ = now
+        inputs = jnp.where(is_first & (round_[0] == 0), entering, jnp.roll(outputs, 1, axis=0))
+        all_stages = jax.vmap(one_stage, spmd_axis_name="stage")
+        outputs = by_stage(all_stages(layers, by_stage(inputs), microbatch, round_))
+        return outputs, outputs
+
+    # Inputs and outputs carry a stage axis too, so only the roll passes between stages.
+    entering = by_stage(jnp.where(is_first, x[microbatch[:, 0], None], 0))
+    _, outputs = jax.lax.scan(
+        jax.checkpoint(tick, policy=policy, prevent_cse=False),
+        by_stage(jnp.zeros_like(entering[0])),
+        (entering, microbatch, round_),
+    )
+    (finishing,) = np.nonzero(round_[stages - 1 :, -1] == rounds - 1)
+    is_last = (jnp.arange(stages) == stages - 1)[:, None, None, None]
+    finished = jnp.where(is_last, by_stage(outputs)[finishing + stages - 1], 0).sum(axis=1)
+    return rules.constrain(inside.constrain(join_rows(finished), *_STREAM), *_STREAM)
+
+
+def schedule(stages: int, rounds: int, microbatches: int) -> tuple[np.ndarray, np.ndarray]:
+    """The microbatch and the round at each [tick, stage]. An idle stage repeats a neighbour's."""
+    ticks = microbatches * rounds + stages - 1
+    turn = np.clip(np.arange(ticks)[:, None] - np.arange(stages), 0, microbatches * rounds - 1)
+    group, within = np.divmod(turn, stages * rounds)
+    return group * stages + within % stages, within // stages
+
+
+def _swap(stacked: jax.Array, outer: int, inner: int) -> jax.Array:
+    if 1 in (outer, inner):
+        return stacked
+    return (
+        stacked.reshape(outer, inner, -1, *stacked.shape[1:]).swapaxes(0, 1).reshape(stacked.shape)
+    )

@@ -1,0 +1,97 @@
+"""The one table from logical axes, which models name, to mesh axes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from trainer.config import Job
+from trainer.parallel.layout import Layout
+from trainer.parallel.mesh import build_mesh
+
+Axes = tuple[str | None, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    layout: Layout
+    mesh: Mesh
+    table: dict[str, tuple[str, ...]]
+
+    @classmethod
+    def create(cls, job: Job, layout: Layout, devices: Sequence[Any]) -> Self:
+        rows: tuple[str, ...] = ("replica", "fsdp")
+        if layout.stage > 1 and layout.batch % (layout.row_shards * layout.stage) == 0:
+            rows += ("stage",)  # before and after the pipeline, or each would compute all logits
+        sequence_splits = job.mesh.shard_sequence and not any(
+            length % layout.tensor for length in (job.sequence_length, job.input_length or 0)
+        )
+        table = {
+            "rows": rows,
+            # Rows that are whole along fsdp. It must be the innermost split to be undone cheaply.
+            "replica_rows": ("replica", *rows[2:]) if layout.fsdp == 1 else ("replica",),
+            "sequence": ("tensor",) if sequence_splits else (),
+            "layers": ("stage",),
+            "width": ("fsdp",),  # of weights; activations are whole along it
+            "heads": ("tensor",),
+            "mlp": ("tensor",),
+            "vocab": ("tensor",),
+        }
+        return cls(layout, build_mesh(layout, devices), table)
+
+    def within(self, mesh_axis: str) -> Self:
+        """The rules inside a `vmap` over `mesh_axis`, where no row is split along it."""
+        rows = {
+            name: tuple(axis for axis in self.table[name] if axis != mesh_axis)
+            for name in ("rows", "replica_rows")
+        }
+        return dataclasses.replace(self, table=self.table | rows)
+
+    def spec(self, *axes: str | None) -> PartitionSpec:
+        return PartitionSpec(*(self.table[axis] or None if axis else None for axis in axes))
+
+    def sharding(self, *axes: str | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(*axes))
+
+    def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
+        return jax.lax.with_sharding_constraint(array, self.sharding(*axes))
+
+    def optimizer_sharding(self, axes: Axes, shape: Sequence[int]) -> NamedSharding:
+        """A weight's sharding, with one more split over the replicas if the layout asks for it."""
+        spec = [self.table[axis] if axis else () for axis in axes]
+        if self.layout.shard_optimizer:
+            splittable = [
+                dimension
+                for dimension, size in enumerate(shape)
+                if axes[dimension] != "layers"
+                and size % (self.layout.replica * self.parts(spec[dimension])) == 0
+            ]
+            for dimension in sorted(splittable, key=lambda d: axes[d] != "width")[:1]:
+                spec[dimension] += ("replica",)
+        return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
+
+    def whole_along_layers(self, like: Any) -> NamedSharding:
+        """An array's sharding, with the stages splitting another dimension where one divides."""
+        spec = [(names,) if isinstance(names, str) else names or () for names in like.sharding.spec]
+        if spec[:1] == [("stage",)]:
+            spec[0] = ()
+            for dimension in range(1, len(spec)):
+                if like.shape[dimension] % self.parts((*spec[dimension], "stage")) == 0:
+                    spec[dimension] += ("stage",)
+                    break
+        return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
+
+    def parts(self, mesh_axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in mesh_axes)
+
+
+def split_rows(array: jax.Array, parts: int) -> jax.Array:
+    """[rows, ...] -> [parts, rows / parts, ...], dealt in turn so that no row changes device."""
+    return array.reshape(-1, parts, *array.shape[1:]).swapaxes(0, 1)
+
+
+def join_rows(array: jax.Array) -> jax.Array:
+    return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])

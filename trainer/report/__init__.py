@@ -1,0 +1,1 @@
+"""`trainer report`: one self-contained page about one run or several."""

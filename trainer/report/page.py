@@ -1,0 +1,120 @@
+"""The report's page. It has no script and loads nothing, and all that users wrote is escaped."""
+
+import datetime
+import html
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer import jobfile, runs
+from trainer.report.accounts import accounts
+from trainer.report.chart import Series, chart, compact
+
+_CHARTS: list[tuple[str, str, str, Callable[[float], str]]] = [
+    ("Loss", "metrics", "loss", compact),
+    ("Validation loss", "validation", "loss", compact),
+    ("Learning rate", "metrics", "learning_rate", compact),
+    ("Gradient norm", "metrics", "gradient_norm", compact),
+    ("Tokens a second", "metrics", "tokens_per_second", compact),
+    ("MFU", "metrics", "mfu", lambda share: f"{100 * share:.4g}%"),
+]
+
+Facts = dict[str, Any]
+
+
+def render(folders: Sequence[str], dollars_per_hour: float | None = None) -> str:
+    opened = [runs.Run(folder) for folder in folders]
+    names = [run.folder.name for run in opened]
+    if len(set(names)) < len(names):
+        names = [os.fspath(run.folder) for run in opened]
+    events = [run.events() for run in opened]
+    facts = [run.summary(logged) for run, logged in zip(opened, events, strict=True)]
+    overviews = [_overview(*pair, dollars_per_hour) for pair in zip(facts, events, strict=True)]
+    jobs = [dict(jobfile.flatten(one["job"])) for one in facts]
+    charts = "".join(_figure(facts, events, *described) for described in _CHARTS)
+    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    title = html.escape(", ".join(names))
+    price = "the on-demand list price" if dollars_per_hour is None else "the price given"
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title>
+<style>{style}</style>
+<h1>{title}</h1>
+{_table(names, overviews)}
+<p>Time training leaves out start-up, validation, saving, steps that were redone, and gaps between
+starts. The cost is for the time that a trainer ran, at {price}.</p>
+<h2>By step</h2>
+<p>A dashed line is a restart, and a triangle a checkpoint.</p>
+<div class="charts">{charts}</div>
+<h2>Job</h2>
+{_table(names, jobs, mark_differences=True)}
+</html>
+"""
+
+
+def _overview(run: Facts, events: list[Facts], dollars_per_hour: float | None) -> Facts:
+    spent, starts = accounts(events, dollars_per_hour), run["starts"]
+    speed, mfu = (runs.median(run["metrics"], name) for name in ("tokens_per_second", "mfu"))
+
+    def last_loss(rows: list[Facts]) -> str | None:
+        return f"{rows[-1]['loss']:.4f}" if rows and rows[-1]["loss"] is not None else None
+
+    elapsed = spent.elapsed_seconds
+    return {
+        "State": run["state"],
+        "Cause": run["cause"],
+        "Step": f"{run['step']:,} of {run['steps'] or run['step']:,}",
+        "Loss": last_loss(run["metrics"]),
+        "Validation loss": last_loss(run["validation"]),
+        "Hardware": f"{starts[-1]['accelerator']}: {starts[-1]['layout']}" if starts else None,
+        "Median tokens a second": speed and f"{speed:,.0f}",
+        "Median MFU": mfu and f"{mfu:.1%}",
+        "Restarts": max(0, len(starts) - 1),
+        "Elapsed": datetime.timedelta(seconds=round(elapsed)),
+        "Time training": f"{spent.training_seconds / elapsed:.0%}" if elapsed else None,
+        "Cost": "no price for this hardware" if spent.dollars is None else f"${spent.dollars:,.2f}",
+    }
+
+
+def _figure(
+    facts: list[Facts],
+    events: list[list[Facts]],
+    title: str,
+    rows: str,
+    name: str,
+    label: Callable[[float], str],
+) -> str:
+    series = [
+        Series(
+            points=[(row["step"], row[name]) for row in run[rows] if row.get(name) is not None],
+            restarts=[start["step"] for start in run["starts"][1:]],
+            checkpoints=[event["step"] for event in runs.history(logged, "checkpoint")],
+        )
+        for run, logged in zip(facts, events, strict=True)
+    ]
+    steps = [event["step"] for logged in events for event in logged]
+    recorded = any(one.points for one in series)
+    body = chart(series, max(steps), label) if recorded else "<p>Not recorded.</p>"
+    return f"<figure><figcaption>{title}</figcaption>{body}</figure>"
+
+
+def _table(names: list[str], columns: list[Facts], mark_differences: bool = False) -> str:
+    heads = [f'<th class="run{n % 6}">{html.escape(name)}</th>' for n, name in enumerate(names)]
+    lines = [f"<tr><td></td>{''.join(heads)}</tr>"]
+    for key in dict.fromkeys(key for column in columns for key in column):
+        cells = [_text(column.get(key)) for column in columns]
+        if any(cells):
+            marked = ' class="differs"' if mark_differences and len(set(cells)) > 1 else ""
+            row = "".join(f"<td>{html.escape(cell)}</td>" for cell in cells)
+            lines.append(f'<tr{marked}><th scope="row">{html.escape(key)}</th>{row}</tr>')
+    return f'<div class="table"><table>{"".join(lines)}</table></div>'
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value)

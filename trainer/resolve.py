@@ -1,0 +1,94 @@
+"""Fills in the parts of a job that follow from `init_from` and the tokenizer. It needs no JAX."""
+
+import click
+
+from trainer import jobfile
+from trainer.config import Job, load_job
+from trainer.data.config import is_hub_id
+from trainer.data.tokenizers import Tokenizer, load_tokenizer
+from trainer.errors import UserError
+from trainer.models.config import FAMILIES, ModelConfig
+from trainer.pretrained.source import Source, open_source
+from trainer.runs import Run
+from trainer.schema import validate
+
+
+def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
+    """A run that resumes uses its own record of what it began with, as that may be gone."""
+    earlier = resuming and resuming.job()
+    if job.init_from and earlier and earlier.init_from == job.init_from:
+        job = _with_model(job, earlier.model).replace({"tokenizer": earlier.tokenizer})
+    elif job.init_from:
+        source = open_source(job.init_from)
+        job = _with_model(job, source.model).replace({"tokenizer": _tokenizer_of(source, job)})
+    if resuming and earlier and earlier.tokenizer == job.tokenizer:
+        tokenizer = load_tokenizer(str(resuming.tokenizer_folder))
+    else:
+        tokenizer = load_tokenizer(job.tokenizer)
+    return completed(job, tokenizer), tokenizer
+
+
+def resolve_architecture(job: Job) -> Job:
+    """Enough to size the job. A model that a recipe describes needs no network."""
+    if job.init_from:
+        job = _with_model(job, _from_recipes(job.init_from) or open_source(job.init_from).model)
+    return completed(job, None if job.model.vocab_size else load_tokenizer(job.tokenizer))
+
+
+def completed(job: Job, tokenizer: Tokenizer | None) -> Job:
+    """The job with every size that was left open, once its parts are known to suit each other."""
+    model, family = job.model, FAMILIES[job.model.family]
+    if job.objective not in family.objectives:
+        raise UserError(
+            f"A {model.family} model cannot be used with objective={job.objective}. "
+            f"Set objective={' or '.join(family.objectives)}, or choose another model."
+        )
+    if job.input_length and model.family != "t5":
+        raise UserError(
+            f"input_length is the length of T5's encoder, and a {model.family} model has none. "
+            "Set input_length=null; sequence_length then holds input and target together."
+        )
+    if tokenizer and (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
+        mend = "the model's own tokenizer" if job.init_from else "a larger model.vocab_size"
+        raise UserError(
+            f"The tokenizer {job.tokenizer} has {tokenizer.vocab_size} ids, but "
+            f"model.vocab_size={model.vocab_size}. Use {mend}."
+        )
+    sizes = {"model.vocab_size": model.vocab_size or (tokenizer and tokenizer.vocab_size)}
+    if model.family == "t5":
+        sizes["input_length"] = job.encoder_length
+    else:
+        sizes["model.max_positions"] = model.max_positions or job.sequence_length
+    return job.replace(sizes)
+
+
+def stretched(model: ModelConfig, length: int) -> ModelConfig:
+    """The model for sequences of `length`, where only its config stands in the way."""
+    if model.max_positions and not model.position_limit:
+        return model.model_copy(update={"max_positions": max(model.max_positions, length)})
+    return model
+
+
+def _with_model(job: Job, model: ModelConfig) -> Job:
+    """Dropout is a matter of training, so it stays the job's."""
+    dropouts = job.model.model_dump(include={"dropout", "attention_dropout"})
+    keys = stretched(model, job.sequence_length).model_dump(exclude_none=True) | dropouts
+    return validate(Job, job.to_dict() | {"model": keys})
+
+
+def _tokenizer_of(source: Source, job: Job) -> str:
+    own = source.tokenizer()
+    if own is None:
+        click.echo(
+            f"{source.name} has no tokenizer, so tokenizer={job.tokenizer} is used.", err=True
+        )
+    elif job.tokenizer not in ("bytes", own) and not is_hub_id(job.tokenizer):
+        click.echo(f"{source.name} brings its tokenizer, in place of {job.tokenizer}.", err=True)
+    return own or job.tokenizer
+
+
+def _from_recipes(name: str) -> ModelConfig | None:
+    recipes = [
+        recipe for recipe in jobfile.recipes() if jobfile.read(recipe).get("init_from") == name
+    ]
+    return load_job(recipes[0]).model if recipes and is_hub_id(name) else None

@@ -1,0 +1,177 @@
+"""Small files in a folder or a bucket, behind one set of functions.
+
+Writes are atomic, nothing is cached, and a bucket that is briefly away is waited for.
+"""
+
+import base64
+import functools
+import json
+import os
+import shutil
+import uuid
+from typing import Any
+
+import fsspec.config
+import google_crc32c
+from etils import epath
+
+from trainer.errors import UserError
+
+PATIENCE_SECONDS = 300
+
+# Orbax and gcsfs would ask a gRPC service whether a bucket is zonal, which none of ours is.
+os.environ.setdefault("TENSORSTORE_GCS_BACKEND", "gcs")
+os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+# gcsfs would go on believing a listing after another host has changed the folder.
+fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+
+
+def path(name: str | os.PathLike[str]) -> epath.Path:
+    """An absolute path, or a `gs://` one."""
+    text = os.fspath(name)
+    if text.startswith("gs://"):
+        return epath.Path(text)
+    if "://" in text:
+        raise UserError(f"{text} is neither a local path nor a gs:// one.")
+    return epath.Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def in_bucket(file: epath.Path) -> bool:
+    return os.fspath(file).startswith("gs://")
+
+
+def blob(file: epath.Path) -> Any:
+    bucket, _, name = os.fspath(file).removeprefix("gs://").partition("/")
+    return _client().bucket(bucket).blob(name)
+
+
+def read(file: epath.Path) -> bytes | None:
+    """The file's content, or None if there is no such file."""
+    if not in_bucket(file):
+        return file.read_bytes() if os.path.isfile(file) else None
+    from google.api_core.exceptions import NotFound
+
+    try:
+        return blob(file).download_as_bytes(retry=retry())
+    except NotFound:
+        return None
+
+
+def write(file: epath.Path, content: bytes) -> None:
+    if in_bucket(file):
+        blob(file).upload_from_string(content, retry=retry())
+        return
+    os.makedirs(file.parent, exist_ok=True)
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
+    try:
+        with open(partial, "wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(partial, file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def extend(file: epath.Path, content: bytes) -> None:
+    """Write `content`, which begins with what the file holds, for a reader that keeps it open."""
+    if in_bucket(file):
+        write(file, content)
+        return
+    os.makedirs(file.parent, exist_ok=True)
+    with open(file, "ab") as stream:
+        stream.write(content[stream.tell() :])
+
+
+def write_json(file: epath.Path, value: Any) -> None:
+    write(file, json.dumps(value, indent=1).encode() + b"\n")
+
+
+def sizes(folder: epath.Path) -> dict[str, int]:
+    """Every file below `folder`, by its relative name with forward slashes."""
+    if in_bucket(folder):
+        return {name: item.size for name, item in _blobs(folder).items() if name[-1:] not in "/"}
+    files = [os.path.join(root, name) for root, _, names in os.walk(folder) for name in names]
+    return {os.path.relpath(f, folder).replace(os.sep, "/"): os.path.getsize(f) for f in files}
+
+
+def children(folder: epath.Path) -> list[str]:
+    """The names directly in `folder`, sorted; none if it does not exist."""
+    if not in_bucket(folder):
+        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    prefix, listing = _list(folder, delimiter="/")
+    names = [item.name for item in listing] + list(listing.prefixes)
+    return sorted({name.removeprefix(prefix).rstrip("/") for name in names} - {""})
+
+
+def checksums(folder: epath.Path, names: list[str]) -> dict[str, str]:
+    """CRC-32C of files below `folder`. A bucket knows them, so nothing is downloaded."""
+    if in_bucket(folder):
+        found = _blobs(folder)
+        return {name: base64.b64decode(found[name].crc32c).hex() for name in names}
+    sums = {}
+    for name in names:
+        checksum = google_crc32c.Checksum()
+        with open(folder / name, "rb") as stream:
+            while piece := stream.read(2**22):
+                checksum.update(piece)
+        sums[name] = checksum.digest().hex()
+    return sums
+
+
+def remove(target: epath.Path) -> None:
+    """Delete a file, or a folder with all that it holds. A missing one is no error."""
+    if not in_bucket(target):
+        if os.path.isdir(target):
+            shutil.rmtree(target)
+        else:
+            target.unlink(missing_ok=True)
+        return
+    item = blob(target)
+    doomed = [item, *_blobs(target).values()]
+    item.bucket.delete_blobs(doomed, on_error=lambda missing: None, retry=retry())
+
+
+def move(folder: epath.Path, destination: epath.Path) -> None:
+    if not in_bucket(folder):
+        os.makedirs(destination.parent, exist_ok=True)
+        os.rename(folder, destination)
+        return
+    for name, item in _blobs(folder).items():
+        if name[-1:] not in "/":
+            item.bucket.copy_blob(item, item.bucket, blob(destination / name).name, retry=retry())
+    remove(folder)
+
+
+def retry() -> Any:
+    from google.cloud.storage.retry import DEFAULT_RETRY
+
+    return DEFAULT_RETRY.with_delay(maximum=8).with_timeout(PATIENCE_SECONDS)
+
+
+def _blobs(folder: epath.Path) -> dict[str, Any]:
+    prefix, listing = _list(folder)
+    return {item.name.removeprefix(prefix): item for item in listing}
+
+
+def _list(folder: epath.Path, delimiter: str | None = None) -> tuple[str, Any]:
+    item = blob(folder)
+    prefix = f"{item.name}/" if item.name else ""
+    return prefix, item.bucket.list_blobs(prefix=prefix, delimiter=delimiter, retry=retry())
+
+
+@functools.cache
+def _client() -> Any:
+    from google.auth.exceptions import DefaultCredentialsError
+    from google.cloud.storage import Client
+
+    try:
+        client = Client(project=None)
+    except DefaultCredentialsError:
+        raise UserError(
+            "A gs:// path needs Google Cloud credentials, and none were found. "
+            "Run `gcloud auth application-default login`."
+        ) from None
+    for scheme in ("http://", "https://"):  # data is read 32 ranges at a time; requests keeps 10
+        client._http.get_adapter(scheme).init_poolmanager(connections=10, maxsize=64)
+    return client

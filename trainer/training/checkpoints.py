@@ -1,0 +1,90 @@
+"""Sharded arrays to and from a checkpoint, through Orbax."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+from orbax.checkpoint.path import atomicity
+
+from trainer.parallel.watchdog import Watchdog
+
+
+def restore(folder: epath.Path, abstract: Any) -> Any:
+    """Read the part of a stored state that `abstract` names. Each host reads only its shards."""
+    # Orbax puts arrays on devices; an offloaded one moves on from there.
+    on_devices = jax.tree.map(
+        lambda x: x.update(sharding=x.sharding.with_memory_kind("device")), abstract
+    )
+    arguments = ocp.args.PyTreeRestore(
+        on_devices,
+        restore_args=ocp.checkpoint_utils.construct_restore_args(on_devices),
+        partial_restore=True,
+    )
+    with ocp.Checkpointer(_handler(), temporary_path_class=_COMMIT) as checkpointer:
+        restored = checkpointer.restore(folder, args=arguments)
+    return jax.device_put(restored, jax.tree.map(lambda x: x.sharding, abstract))
+
+
+class Saver:
+    """Copies a state to the host, and writes it while training goes on."""
+
+    def __init__(self, watchdog: Watchdog, timeout_seconds: float) -> None:
+        self._watchdog = watchdog
+        self._checkpointer = ocp.AsyncCheckpointer(
+            _handler(), timeout_secs=round(timeout_seconds), temporary_path_class=_COMMIT
+        )
+        self._finishing: threading.Thread | None = None
+
+    def save(self, folder: epath.Path, state: Any, then: Callable[[], None]) -> None:
+        doing = f"Could not save {folder.parent}"
+
+        def finish() -> None:
+            try:
+                self._checkpointer.wait_until_finished()
+                then()
+            except Exception as error:
+                self._watchdog.fail_with(error, doing)
+
+        try:
+            self._checkpointer.save(folder, args=ocp.args.PyTreeSave(state))
+        except Exception as error:
+            self._watchdog.fail_with(error, doing)
+        self._finishing = threading.Thread(target=finish, daemon=True)
+        self._finishing.start()
+
+    def wait(self) -> None:
+        if self._finishing:
+            self._finishing.join()
+
+
+def digest_arrays(arrays: Any) -> tuple[jax.Array, jax.Array]:
+    """Whether all is finite, and a hash of each array that does not depend on its sharding."""
+
+    def hash_of(array: jax.Array) -> jax.Array:
+        mixed = jax.lax.bitcast_convert_type(array, jnp.uint32)
+        for axis in range(array.ndim):
+            mixed += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
+            mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)
+        return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
+
+    leaves = jax.tree.leaves(arrays)
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    return finite, jnp.stack([hash_of(leaf) for leaf in leaves])
+
+
+def fingerprint(hashes: jax.Array) -> str:
+    return hashlib.sha256(json.dumps(hashes.tolist()).encode()).hexdigest()[:16]
+
+
+# On a disk as in a bucket, rather than a rename, so that a copy in either direction is valid.
+_COMMIT = atomicity.CommitFileTemporaryPath
+
+
+def _handler() -> ocp.PyTreeCheckpointHandler:
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)

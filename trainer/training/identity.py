@@ -1,0 +1,58 @@
+"""What makes a run that run. A job that differs in any of it may not use the folder."""
+
+from typing import Any
+
+from trainer import runs, storage
+from trainer.config import Job
+from trainer.errors import UserError
+from trainer.training import lease
+
+_MAY_CHANGE = ("dropout", "attention_dropout")
+
+
+def existing_description(run: runs.Run) -> dict[str, Any] | None:
+    """The run in the folder, if it has anything to lose. A folder of other files is refused."""
+    description = run.description()
+    if description is None:
+        # A leading dot also covers the remains of a run.json whose writer was killed.
+        names = [n for n in storage.children(run.folder) if n not in lease.FILES and n[0] != "."]
+        if names:
+            raise UserError(
+                f"{run.folder} holds files ({', '.join(names[:3])}) but no run. "
+                "Choose a new or empty folder as output."
+            )
+        return None
+    has_trained = run.begun_checkpoints() or run.status().get("step")
+    return description if has_trained else None
+
+
+def of_job(job: Job, batch: int, tokenizer: str) -> dict[str, Any]:
+    model = job.model.model_dump(mode="json", exclude=set(_MAY_CHANGE))
+    sizes = {
+        "head_width": job.model.d_head,
+        "mlp_width": job.model.d_mlp,
+        "kv_heads": job.model.n_kv_heads,
+        "decoder_layers": job.model.n_decoder_layers,
+        "rotary_width": job.model.d_rotary,
+    }
+    return {
+        **{f"model.{key}": value for key, value in (model | sizes).items()},
+        **job.model_dump(include={"objective", "sequence_length", "input_length", "seed"}),
+        "batch": batch,
+        "optimizer.name": job.optimizer.name,
+        "tokenizer": tokenizer,
+    }
+
+
+def require_same(run: runs.Run, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    changes = [
+        f"{key} is not the same" if key in ("tokenizer", "data") else f"{key} was {old}, not {new}"
+        for key, new in wanted.items()
+        if (old := stored[key]) != new
+    ]
+    if changes:
+        raise UserError(
+            f"{run.folder} holds a different run: {'; '.join(changes)}. To continue it, restore "
+            "those settings. To start a new run, choose another output; with "
+            f"init_from={run.folder} it begins from this one's weights."
+        )

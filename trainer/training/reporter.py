@@ -1,0 +1,100 @@
+"""Turns what happens in the loop into the run's journal and the person's display."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from trainer.models import size
+from trainer.runs import Run
+from trainer.training.journal import Journal
+from trainer.training.progress import Display, say
+from trainer.training.step import Metrics, Program
+
+
+class Reporter:
+    """This one stays silent, as every process but the leader does."""
+
+    def step(self, step: int, metrics: Metrics) -> None: ...
+    def validation(self, step: int, result: dict[str, float]) -> None: ...
+    def checkpoint(self, step: int) -> None: ...
+    def flush(self) -> None: ...
+    def close(self, state: str, cause: str | None = None) -> None: ...
+
+    @contextlib.contextmanager
+    def pause(self, step: int, reason: str) -> Iterator[None]:
+        yield
+
+
+class LeaderReporter(Reporter):
+    def __init__(self, run: Run, program: Program, start: int, began: float) -> None:
+        job, layout, accelerator = program.job, program.layout, program.accelerator
+        self._log_every, self._steps = job.log_every, job.total_steps(layout.batch)
+        self._tokens = layout.batch * size.tokens_per_row(job)
+        self._ideal_seconds = accelerator.flops and (
+            layout.batch * size.flops_per_row(job) / (accelerator.flops * accelerator.devices)
+        )
+        self._journal = Journal(run, start, self._steps)
+        self._journal.record(
+            "start",
+            start,
+            startup_seconds=time.time() - began,
+            accelerator=accelerator.name,
+            slices=accelerator.slices,
+            layout=layout.describe(),
+            job=job.to_dict(),
+        )
+        self._journal.flush()
+        self._display = Display(start, self._steps)
+        self._first = self._last_row = (start, time.perf_counter())
+        self._paused = 0.0
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self._journal.update(step=step)
+        self._display.advance(step)
+        if step % self._log_every and step != self._steps:
+            return
+        now = time.perf_counter()
+        seconds = (now - self._last_row[1] - self._paused) / (step - self._last_row[0])
+        self._last_row, self._paused = (step, now), 0.0
+        row: dict[str, Any] = {
+            name: float(value)
+            for name, value in jax.device_get(metrics).items()
+            if name not in ("healthy", "request")
+        }
+        row["peak_bytes"] = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+        row["step_seconds"] = seconds
+        row["tokens_per_second"] = self._tokens / seconds
+        row["mfu"] = self._ideal_seconds and self._ideal_seconds / seconds
+        left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
+        self._journal.record("step", step, **row)
+        latest = {name: row[name] for name in ("loss", "tokens_per_second", "mfu")}
+        self._journal.update(seconds_left=left, **latest)
+        self._display.show({"step": step, "seconds_left": left, **row})
+
+    def validation(self, step: int, result: dict[str, float]) -> None:
+        self._journal.record("validation", step, **result)
+        say(f"step {step}: validation loss {result['loss']:.4f}")
+
+    def checkpoint(self, step: int) -> None:
+        self._journal.record("checkpoint", step)
+        self._journal.update(checkpoint=step)
+        say(f"step {step}: checkpoint saved")
+
+    def flush(self) -> None:
+        self._journal.flush()
+
+    def close(self, state: str, cause: str | None = None) -> None:
+        self._display.close()
+        self._journal.close(state, cause)
+
+    @contextlib.contextmanager
+    def pause(self, step: int, reason: str) -> Iterator[None]:
+        """Time in which the devices do not train. It is recorded, and left out of the speed."""
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        self._paused += seconds
+        self._journal.record("pause", step, reason=reason, seconds=seconds)

@@ -1,0 +1,180 @@
+"""One `trainer run`: check everything, claim the folder, start or resume, and say how it ended."""
+
+import time
+from typing import Any
+
+import jax
+import psutil
+
+from trainer import runs, storage
+from trainer.config import Job, load_job
+from trainer.data import feed
+from trainer.data.tokenizers import Tokenizer
+from trainer.errors import Exit
+from trainer.parallel.cluster import Cluster
+from trainer.parallel.layout import choose_layout
+from trainer.parallel.mesh import describe_devices
+from trainer.parallel.placement import Placement
+from trainer.parallel.watchdog import Watchdog
+from trainer.pretrained.weights import initial_weights
+from trainer.resolve import resolve
+from trainer.training import checkpoints, compilation, identity, lease
+from trainer.training.loop import Diverged, Loop
+from trainer.training.profiling import Profiler
+from trainer.training.progress import say
+from trainer.training.reporter import LeaderReporter, Reporter
+from trainer.training.shelf import Shelf
+from trainer.training.state import State
+from trainer.training.step import Program
+
+
+def train(job: Job, output: str, placement: Placement, writer: str | None) -> Exit:
+    began = psutil.Process().create_time()  # so that start-up counts the imports
+    compilation.use_cache(job)
+    cluster = Cluster(placement, job.hang_seconds)
+    with Watchdog(cluster, job.hang_seconds) as watchdog:
+        return _Session(runs.Run(output), cluster, watchdog, began).train(job, writer)
+
+
+class _Session:
+    def __init__(self, run: runs.Run, cluster: Cluster, watchdog: Watchdog, began: float) -> None:
+        self.run, self.cluster, self.watchdog, self.began = run, cluster, watchdog, began
+        self.shelf = Shelf(run, cluster)
+        self.reporter = Reporter()
+        self.lease: lease.Lease | None = None
+        watchdog.on_failure = lambda cause: self._end("failed", cause)
+
+    def train(self, job: Job, writer: str | None) -> Exit:
+        stored = self.cluster.from_leader("start", lambda: identity.existing_description(self.run))
+        program, tokenizer = self._plan(job, stored)
+        data = self._claim(program, tokenizer, stored, writer)
+
+        steps = program.job.total_steps(program.layout.batch)
+        start = self.shelf.newest_sound() or 0
+        if start >= steps:
+            self._say(f"{self.run.folder} is at step {start} already. Raise steps to go on.")
+            self.cluster.from_leader("start", lambda: self._confirm_finished(start))
+            self._end("finished")
+            return Exit.FINISHED
+        self.cluster.from_leader("start", lambda: self._describe(program, tokenizer, data))
+
+        self._say(
+            f"{program.architecture.parameters:,} parameters on {program.accelerator.name}: "
+            f"{program.layout.describe()}, {program.context.kernel} attention."
+        )
+        loop = self._build_loop(program, data, start)
+        try:
+            reached = loop.run(self._initial_state(program, start), start)
+        except Diverged as error:
+            loop.saver.wait()
+            cause = f"{error} No checkpoint was displaced. Lower optimizer.learning_rate."
+            self._end("diverged", cause)
+            self._say(f"Error: {cause}")
+            return Exit.DIVERGED
+        if reached < steps:
+            self._end("stopped", "A signal asked it to stop.")
+            self._say(f"Stopped at step {reached}. The same command resumes.")
+            return Exit.STOPPED
+        self._end("finished")
+        self._say(f"Finished {steps} steps in {self.run.folder}.")
+        return Exit.FINISHED
+
+    def _plan(self, job: Job, stored: dict[str, Any] | None) -> tuple[Program, Tokenizer]:
+        """Every check that needs no writing."""
+        earlier = stored and load_job(stored["job"])
+        if stored and earlier and job.batch_per_device == earlier.batch_per_device is not None:
+            rows = stored["batch"]  # on more or fewer devices, the run keeps its batch
+        else:
+            rows = None
+        job, tokenizer = resolve(job, self.run if stored else None)
+        accelerator = describe_devices(jax.devices())
+        layout = choose_layout(job.replace({"batch": rows}) if rows else job, accelerator)
+        if stored and earlier:
+            was = identity.of_job(earlier, stored["batch"], stored["tokenizer"])
+            now = identity.of_job(job, layout.batch, tokenizer.fingerprint)
+            identity.require_same(self.run, was, now)
+        self.cluster.from_leader("start", lambda: feed.check_inputs(job))
+        return Program(job, layout, accelerator, jax.devices()), tokenizer
+
+    def _claim(
+        self,
+        program: Program,
+        tokenizer: Tokenizer,
+        stored: dict[str, Any] | None,
+        writer: str | None,
+    ) -> feed.Data:
+        """Become the folder's one writer, and open the data."""
+
+        def claim() -> None:
+            self.lease = lease.acquire(self.run.folder, writer, self.watchdog.fail_with)
+            if not stored:  # before the data's cache, so that the folder is known to be a run's
+                self._describe(program, tokenizer, None)
+            feed.prepare_data(program.job, tokenizer)
+
+        self.cluster.from_leader("start", claim)
+        data = feed.open_data(program.job, tokenizer, batch=program.layout.batch)
+        if stored:
+            identity.require_same(self.run, stored, {"data": data.identity})
+        return data
+
+    def _describe(self, program: Program, tokenizer: Tokenizer, data: feed.Data | None) -> None:
+        description = {
+            "format": runs.FORMAT,
+            "job": program.job.to_dict(),
+            "batch": program.layout.batch,
+            "tokenizer": tokenizer.fingerprint,
+            "data": data and data.identity,
+        }
+        storage.write_json(self.run.description_file, description)
+        if data is None:
+            storage.remove(self.run.tokenizer_folder)
+            tokenizer.save(self.run.tokenizer_folder)
+
+    def _build_loop(self, program: Program, data: feed.Data, start: int) -> Loop:
+        job = program.job
+        self.watchdog.expect("compilation")
+        validates = bool(job.eval.every) and data.validation is not None
+        compiled = compilation.compile_all(program, validates)
+        self.cluster.gather("start")
+        if self.cluster.is_leader:
+            self.reporter = LeaderReporter(self.run, program, start, self.began)
+        return Loop(
+            program,
+            compiled,
+            data,
+            self.cluster,
+            self.watchdog,
+            self.shelf,
+            checkpoints.Saver(self.watchdog, job.hang_seconds),
+            self.reporter,
+            Profiler(job.profile, self.run.folder / "profile"),
+            self.lease,
+        )
+
+    def _initial_state(self, program: Program, start: int) -> State:
+        self.watchdog.expect("loading the weights")
+        states = program.states
+        if start:
+            self._say(f"Resuming from step {start}.")
+            arrays = self.shelf.arrays_folder(start)
+            return states.from_stored(checkpoints.restore(arrays, states.abstract()))
+        if program.job.init_from:
+            return states.from_weights(initial_weights(program, self.cluster, self.watchdog))
+        return states.from_stored(states.initializer()(jax.numpy.uint32(program.job.seed)))
+
+    def _confirm_finished(self, step: int) -> None:
+        """The last attempt may have died between its final checkpoint and saying so."""
+        status = self.run.status()
+        if status.get("state") != "finished":
+            finished = {"state": "finished", "step": step, "checkpoint": step, "cause": None}
+            status |= {"format": runs.FORMAT, "updated": time.time(), **finished}
+            storage.write_json(self.run.status_file, status)
+
+    def _end(self, state: str, cause: str | None = None) -> None:
+        self.reporter.close(state, cause)
+        if self.lease:
+            self.lease.release()
+
+    def _say(self, message: str) -> None:
+        if self.cluster.is_leader:
+            say(message)

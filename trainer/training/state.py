@@ -1,0 +1,122 @@
+"""Everything that a step changes and a checkpoint keeps, and where each part of it lives."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+
+from trainer.config import Job
+from trainer.models.architecture import Architecture, Weights
+from trainer.parallel import pipeline
+from trainer.parallel.layout import Layout
+from trainer.parallel.sharding import Rules
+from trainer.training import optimizer
+
+INITIAL_LOSS_SCALE = 2.0**16
+
+Order = Callable[[jax.Array, Layout], jax.Array]
+
+
+class State(TypedDict):
+    weights: Weights
+    optimizer: dict[str, optimizer.Slots]
+    step: jax.Array
+    updates: jax.Array  # fewer than the steps, if float16 skipped any
+    loss_scale: jax.Array
+    steps_at_scale: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class StatePlan:
+    """Makes states. In a checkpoint the layers are in order; a circular pipeline deals them out."""
+
+    job: Job
+    architecture: Architecture
+    rules: Rules
+
+    def abstract(self, offloaded: bool = True) -> Any:
+        """Shapes with shardings. Without `offloaded`, all of it is in device memory."""
+        weights = self.architecture.abstract_weights(self.rules)
+        shapes: Any = jax.eval_shape(self._around, weights)
+        placed = jax.tree.map(lambda x: _placed(x, self.rules.sharding()), shapes)
+        placed["weights"] = weights
+        for name, slots in shapes["optimizer"].items():
+            for slot, shape in slots.items():
+                axes = self.architecture.axes[name]
+                if shape.shape != weights[name].shape:  # factored, and small
+                    axes = axes[:1] if self.architecture.is_stacked(name) else ()
+                sharding = self.rules.optimizer_sharding(axes, shape.shape[: len(axes)])
+                if offloaded and self.job.optimizer.offload:
+                    sharding = sharding.with_memory_kind("pinned_host")
+                placed["optimizer"][name][slot] = _placed(shape, sharding)
+        return placed
+
+    def shardings(self, offloaded: bool = True) -> Any:
+        return jax.tree.map(lambda x: x.sharding, self.abstract(offloaded))
+
+    def initializer(self) -> Any:
+        """seed -> a new state, in stored order. Each device makes only its own shards."""
+
+        def initialize(seed: jax.Array) -> State:
+            return self._around(self.architecture.initial_weights(seed))
+
+        return jax.jit(initialize, out_shardings=self.shardings())
+
+    def from_weights(self, weights: Weights) -> State:
+        """A new state that takes over `weights`."""
+        begin = jax.jit(self._around, out_shardings=self.shardings(), donate_argnums=0)
+        return self.from_stored(begin(weights))
+
+    def to_stored(self, state: State) -> State:
+        return self._reorder(state, pipeline.stored_order)
+
+    def from_stored(self, state: State) -> State:
+        return self._reorder(state, pipeline.running_order)
+
+    def _around(self, weights: Weights) -> State:
+        stacked = self.architecture.is_stacked
+        return State(
+            weights=weights,
+            optimizer={
+                name: optimizer.initial_slots(self.job.optimizer, weight, stacked(name))
+                for name, weight in weights.items()
+            },
+            step=jnp.int32(0),
+            updates=jnp.int32(0),
+            loss_scale=jnp.float32(INITIAL_LOSS_SCALE),
+            steps_at_scale=jnp.int32(0),
+        )
+
+    def _reorder(self, state: State, order: Order) -> State:
+        if self.rules.layout.rounds == 1:
+            return state
+
+        def move(path: Any, array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+            if len(path) == 1 or not self.architecture.is_stacked(path[1].key):
+                return array
+            # XLA would gather all layers on every stage to exchange them.
+            apart = self.rules.whole_along_layers(like)
+            moved = _exchange(order, self.rules.layout, apart, like.sharding)(array)
+            # One at a time: side by side, exchanges between CPU processes can deadlock.
+            return jax.block_until_ready(moved)
+
+        return jax.tree.map_with_path(move, state, self.abstract())
+
+
+@functools.cache
+def _exchange(
+    order: Order, layout: Layout, apart: jax.NamedSharding, home: jax.NamedSharding
+) -> Callable[[jax.Array], jax.Array]:
+    def exchange(array: jax.Array) -> jax.Array:
+        array = jax.device_put(array, home.with_memory_kind("device"))
+        array = order(jax.lax.with_sharding_constraint(array, apart), layout)
+        return jax.lax.with_sharding_constraint(array, apart)
+
+    return jax.jit(exchange, out_shardings=home)
+
+
+def _placed(shape: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding)
