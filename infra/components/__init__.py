@@ -1,0 +1,20 @@
+"""One ComponentResource a file. infra/program.py puts them together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pulumi
+
+
+class Component(pulumi.ComponentResource):
+    """Everything in it is created after `after`, and so deleted before."""
+
+    def __init__(self, name: str, after: Sequence[pulumi.Resource] = ()) -> None:
+        super().__init__(f"meshpod:index:{type(self).__name__}", name)
+        self._after = list(after)
+
+    def child(self, *after: pulumi.Resource, **options: Any) -> pulumi.ResourceOptions:
+        # Every name is fixed, so an old and a new resource can never stand side by side.
+        return pulumi.ResourceOptions(
+            parent=self, depends_on=[*self._after, *after], delete_before_replace=True, **options
+        )

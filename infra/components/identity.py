@@ -1,0 +1,94 @@
+"""The trainer's and the controller's service accounts, with the grants of infra/grants.py."""
+
+from collections.abc import Iterable, Sequence
+
+import pulumi
+import pulumi_gcp as gcp
+
+from infra.components import Component
+from infra.grants import Account, Grant, controller_permissions, grants
+from infra.stack import Place
+
+
+class Identity(Component):
+    def __init__(
+        self, place: Place, other_buckets: Iterable[str], after: Sequence[pulumi.Resource]
+    ) -> None:
+        super().__init__("identity", after)
+        self._place = place
+        self._addresses: dict[Account, str] = {
+            "trainer": place.names.trainer_account,
+            "controller": place.names.controller_account,
+        }
+        self._accounts = {
+            account: gcp.serviceaccount.Account(
+                account,
+                project=place.project,
+                account_id=address.partition("@")[0],
+                display_name=f"{account} of {place.names.prefix}",
+                opts=self.child(),
+            )
+            for account, address in self._addresses.items()
+        }
+        for grant in grants(place, other_buckets):
+            self._grant(grant)
+        self._grant_custom("controller", controller_permissions(place))
+        self.register_outputs({})
+
+    def _grant(self, grant: Grant) -> None:
+        project, role, target = self._place.project, grant.role, grant.target
+        member = f"serviceAccount:{self._addresses[grant.account]}"
+        name = f"{grant.account}-{role.rpartition('/')[2]}"
+        if grant.kind not in ("project", "account"):
+            name += f"-{target}"
+        opts = self.child(*self._accounts.values())
+        match grant.kind:
+            case "project":
+                gcp.projects.IAMMember(name, project=project, role=role, member=member, opts=opts)
+            case "bucket":
+                gcp.storage.BucketIAMMember(
+                    name, bucket=target, role=role, member=member, opts=opts
+                )
+            case "repository":
+                location, repository = target.split("/")
+                gcp.artifactregistry.RepositoryIamMember(
+                    name,
+                    project=project,
+                    location=location,
+                    repository=repository,
+                    role=role,
+                    member=member,
+                    opts=opts,
+                )
+            case "secret":
+                gcp.secretmanager.SecretIamMember(
+                    name, project=project, secret_id=target, role=role, member=member, opts=opts
+                )
+            case "account":
+                gcp.serviceaccount.IAMMember(
+                    name,
+                    service_account_id=f"projects/{project}/serviceAccounts/{target}",
+                    role=role,
+                    member=member,
+                    opts=opts,
+                )
+
+    def _grant_custom(self, account: Account, permissions: Sequence[str]) -> None:
+        project = self._place.project
+        # A deleted role's id is unusable for weeks. The account's number is new at every creation.
+        role_id = self._accounts[account].unique_id.apply(f"meshpod_{account}_{{}}".format)
+        role = gcp.projects.IAMCustomRole(
+            f"{account}-role",
+            project=project,
+            role_id=role_id,
+            title=f"{account} of {self._place.names.prefix}",
+            permissions=permissions,
+            opts=self.child(),
+        )
+        gcp.projects.IAMMember(
+            f"{account}-role",
+            project=project,
+            role=role.role_id.apply(f"projects/{project}/roles/{{}}".format),
+            member=f"serviceAccount:{self._addresses[account]}",
+            opts=self.child(),
+        )

@@ -1,0 +1,31 @@
+"""The job object: created last and deleted first, as the controller rents only while it exists."""
+
+from collections.abc import Sequence
+
+import pulumi
+import pulumi_gcp as gcp
+
+from infra import documents
+from infra.components import Component
+from infra.components.control import Control
+from infra.runtime import protocol
+from infra.stack import Stack
+
+
+class Job(Component):
+    def __init__(
+        self,
+        stack: Stack,
+        image: pulumi.Output[str],
+        control: Control,
+        after: Sequence[pulumi.Resource],
+    ) -> None:
+        super().__init__("job", [control, *after])
+        gcp.storage.BucketObject(
+            "job",
+            bucket=stack.names.control_bucket,
+            name=control.gone_before_a_sweep(protocol.JOB),
+            content=image.apply(lambda image: protocol.dumps(documents.job(stack, image))),
+            opts=self.child(),
+        )
+        self.register_outputs({})

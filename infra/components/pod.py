@@ -1,0 +1,109 @@
+"""The pod, under the Cloud TPU API or Compute Engine. The controller recovers and releases it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import pulumi
+import pulumi_gcp as gcp
+
+from infra import documents, machines
+from infra.components import Component
+from infra.runtime import boot, protocol
+from infra.stack import Place
+from infra.survey import DECLARED, Survey
+
+_TIMEOUTS = pulumi.CustomTimeouts(create="2h", delete="1h")  # large pods outlast the default
+
+
+class Pod(Component):
+    def __init__(self, place: Place, survey: Survey, after: Sequence[pulumi.Resource]) -> None:
+        super().__init__("pod", after)
+        self._place = place
+        if place.backend == "compute":
+            self._declare_groups(0 if survey.job_has_ended else place.hosts_per_slice)
+        elif not place.queued:  # only the controller can queue for a node
+            self._declare_nodes(place.names.nodes if survey.own_nodes is None else survey.own_nodes)
+        self.register_outputs({})
+
+    def _declare_nodes(self, names: Sequence[str]) -> None:
+        pod = documents.pod(self._place)
+        nodes = [self._declare_node(name, pod.nodes[pod.names.index(name)]) for name in names]
+        gcp.storage.BucketObject(
+            "declared",
+            bucket=self._place.names.control_bucket,
+            name=DECLARED,
+            content=json.dumps({"format": protocol.FORMAT, "nodes": list(names)}),
+            opts=self.child(*nodes),
+        )
+
+    def _declare_node(self, name: str, node: dict[str, Any]) -> gcp.tpu.V2Vm:
+        network, account = node["networkConfig"], node["serviceAccount"]
+        return gcp.tpu.V2Vm(
+            f"slice-{name.rpartition('-')[2]}",
+            project=self._place.project,
+            zone=self._place.zone,
+            name=name,
+            accelerator_type=node["acceleratorType"],
+            runtime_version=node["runtimeVersion"],
+            network_config={
+                "network": network["network"],
+                "subnetwork": network["subnetwork"],
+                "enable_external_ips": network["enableExternalIps"],
+            },
+            service_account={"email": account["email"], "scopes": account["scope"]},
+            scheduling_config=node["schedulingConfig"],
+            tags=node["tags"],
+            metadata=node["metadata"],
+            labels=node["labels"] | {protocol.CREATOR_LABEL: "pulumi"},
+            # Pulumi neither updates nor deletes a node, which may be gone or the controller's by
+            # then. The sweeper deletes it.
+            opts=self.child(
+                retain_on_delete=True, ignore_changes=["metadata"], custom_timeouts=_TIMEOUTS
+            ),
+        )
+
+    def _declare_groups(self, size: int) -> None:
+        # A template or policy in use cannot be replaced, so another kind of pod gets new ones.
+        place, kind = self._place, machines.fingerprint(self._place)
+        placement = machines.placement(place)
+        on_group = "workload_policy" in placement  # the other kind goes on the template
+        for index, name in enumerate(place.names.nodes):
+            label, policy = f"slice-{index}-{kind}", None
+            if placement:
+                policy = gcp.compute.ResourcePolicy(
+                    label,
+                    project=place.project,
+                    region=place.region,
+                    name=f"{name}-{kind}",
+                    **placement,
+                    opts=self.child(),
+                )
+            template = gcp.compute.InstanceTemplate(
+                label,
+                project=place.project,
+                region=place.region,
+                name=f"{name}-{kind}",
+                metadata=boot.host_metadata(place.names.control_bucket, index),
+                resource_policies=policy.id if policy and not on_group else None,
+                **machines.instance_template(place),
+                opts=self.child(ignore_changes=["metadata"]),
+            )
+            gcp.compute.InstanceGroupManager(
+                f"slice-{index}",
+                project=place.project,
+                zone=place.zone,
+                name=name,
+                base_instance_name=name,
+                versions=[{"instance_template": template.self_link_unique}],
+                target_size=size,
+                target_size_policies=[{"mode": "BULK"}] if place.hosts_per_slice > 1 else None,
+                resource_policies={"workload_policy": policy.id} if policy and on_group else None,
+                instance_lifecycle_policy={"default_action_on_failure": "DO_NOTHING"},
+                # From its creation on, the size is the controller's.
+                opts=self.child(
+                    ignore_changes=["targetSize"],
+                    replace_on_changes=["versions"],
+                    custom_timeouts=_TIMEOUTS,
+                ),
+            )

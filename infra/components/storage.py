@@ -1,0 +1,73 @@
+"""Two buckets: the stack's, which outlives it, and the disposable one that only Pulumi writes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pulumi
+import pulumi_gcp as gcp
+
+from infra.components import Component
+from infra.components.on_delete import OnDelete
+from infra.stack import Place
+
+# Together, what a run needs. No service account of ours is given either, so each role's list of
+# members can be set whole: that lets it outlive the stack and still be shortened by `up`.
+MEMBER_ROLES = ("roles/storage.legacyBucketWriter", "roles/storage.objectViewer")
+
+_ABANDONED_PUSHES: gcp.storage.BucketLifecycleRuleArgsDict = {
+    "action": {"type": "Delete"},
+    "condition": {"age": 7, "matches_prefixes": [".push/"]},
+}
+
+
+class Storage(Component):
+    def __init__(
+        self,
+        place: Place,
+        bucket_exists: bool,
+        uploads: Mapping[str, Path],
+        after: Sequence[pulumi.Resource],
+    ) -> None:
+        super().__init__("storage", after)
+        self._bucket("control", place, place.names.control_bucket, True, self.child())
+        kept = []
+        if not place.settings.bucket:
+            adopted = place.bucket if bucket_exists else None
+            options = self.child(retain_on_delete=True, import_=adopted)
+            kept.append(self._bucket("bucket", place, place.bucket, False, options))
+        if place.settings.members is not None:
+            for role in MEMBER_ROLES:
+                gcp.storage.BucketIAMBinding(
+                    f"members-{role.rpartition('.')[2]}",
+                    bucket=place.bucket,
+                    role=role,
+                    members=sorted(set(place.settings.members)),
+                    opts=self.child(*kept, retain_on_delete=True),
+                )
+        for name, file in uploads.items():
+            gcp.storage.BucketObject(
+                name.replace("::", ":_"),  # Pulumi's own separator
+                bucket=place.bucket,
+                name=name,
+                source=pulumi.FileAsset(file),
+                opts=self.child(*kept, retain_on_delete=True),
+            )
+        OnDelete("what-remains", "report", place.bucket, place.bucket, self.child(*kept))
+        self.register_outputs({})
+
+    def _bucket(
+        self, label: str, place: Place, name: str, disposable: bool, options: pulumi.ResourceOptions
+    ) -> gcp.storage.Bucket:
+        return gcp.storage.Bucket(
+            label,
+            project=place.project,
+            name=name,
+            location=place.region.upper(),
+            uniform_bucket_level_access=True,
+            public_access_prevention="enforced",
+            # Otherwise every checkpoint that is rotated out is billed for another week.
+            soft_delete_policy={"retention_duration_seconds": 0},
+            force_destroy=disposable,
+            lifecycle_rules=None if disposable else [_ABANDONED_PUSHES],
+            opts=options,
+        )

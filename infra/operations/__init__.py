@@ -1,0 +1,1 @@
+"""Watching and steering a deployed stack, through its buckets."""

@@ -1,0 +1,105 @@
+"""Runs the real program against Pulumi's mocks, so that neither engine nor cloud is needed."""
+
+import asyncio
+import concurrent.futures
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi.runtime.rpc import is_rpc_secret, unwrap_rpc_secret
+
+from infra import image, machines, program
+from infra.policy import rules
+from infra.project import Project
+from infra.stack import CI_STACK, Place, resolve
+from infra.survey import Survey
+from infra.uploads import stage
+from trainer.catalog import catalog
+
+ANY_PROJECT = "your-project"
+LATER = "known-after-up"
+
+
+class _Recorder(pulumi.runtime.Mocks):
+    def __init__(self) -> None:
+        self.resources: list[rules.Declared] = []
+
+    def new_resource(self, args: pulumi.runtime.MockResourceArgs) -> tuple[str, dict[str, Any]]:
+        inputs = {key: _plain(value) for key, value in args.inputs.items() if key != "__provider"}
+        if args.custom:
+            self.resources.append(rules.Declared(args.typ, args.name, inputs))
+        registry = "{location}-docker.pkg.dev/{project}/{repositoryId}"
+        computed = dict.fromkeys(("name", "selfLinkUnique"), LATER)
+        computed |= {"email": f"{LATER}@gserviceaccount.com", "uniqueId": "0" * 21}
+        if "repositoryId" in inputs:
+            computed["registryUri"] = registry.format(**inputs)
+        return LATER, computed | inputs
+
+    def call(self, args: pulumi.runtime.MockCallArgs) -> tuple[dict[str, Any], None]:
+        raise RuntimeError(f"A plan is offline, and cannot call {args.token}.")
+
+
+def plan(project: Project, name: str) -> dict[str, Any]:
+    """What `meshpod plan --json` prints."""
+    config = {"project": ANY_PROJECT} | project.config(name)
+    result: dict[str, Any] = {"format": 1, "stack": name, "hosts": 0, "devices": 0}
+    if name == CI_STACK:
+        resources = _record(name, lambda: program.declare_ci(config, preview=True))
+        result["dollars_per_hour"] = 0.0
+    else:
+        stack, uploads = stage(resolve(name, config, project.root))
+        resources = _record(name, lambda: program.declare(stack, uploads, Survey(), _image))
+        result |= {
+            "accelerator": stack.accelerator.name,
+            "slices": stack.accelerator.slices,
+            "hosts": stack.accelerator.hosts,
+            "devices": stack.accelerator.devices,
+            "zone": stack.zone,
+            "provisioning": stack.settings.provisioning,
+            "dollars_per_hour": stack.dollars_per_hour,
+            "prices_of": catalog().date if stack.settings.price is None else None,
+            "pod": machines.fingerprint(stack) if stack.settings.pod else None,
+            "bucket": stack.bucket,
+            "region": stack.region,
+            "run": stack.run,
+        }
+    return result | {
+        "problems": rules.violations(resources, rules.ceiling(project.policy_folder, name)),
+        "resources": [vars(resource) for resource in resources],
+    }
+
+
+def _record(stack: str, declare: Any) -> list[rules.Declared]:
+    recorder = _Recorder()
+
+    def run() -> None:
+        asyncio.set_event_loop(asyncio.new_event_loop())
+        pulumi.runtime.set_mocks(recorder, "meshpod", stack)
+        pulumi.runtime.test(lambda: declare() and None)()
+
+    # Pulumi keeps its settings in context variables; a new thread has none from an earlier plan.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
+    return sorted(recorder.resources, key=lambda resource: (resource.type, resource.name))
+
+
+def _image(place: Place, repository: str) -> str:
+    """The digest is unknown offline, but the tag shows whether the image changes."""
+    if ready := place.settings.image:
+        return ready if "@" in ready else f"{ready}@{image.NOT_BUILT}"
+    arguments = image.build_arguments(place)
+    tag = image.content_tag(image.context(arguments["PLATFORM"]), arguments)
+    return f"{repository}/trainer:{tag}@{image.NOT_BUILT}"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pulumi.FileAsset):
+        return "sha256:" + hashlib.sha256(Path(value.path).read_bytes()).hexdigest()
+    if is_rpc_secret(value):  # the provider treats every object's content as one
+        return _plain(unwrap_rpc_secret(value))
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,5 @@
+description: What no meshpod stack may do.
+runtime:
+  name: python
+  options:
+    virtualenv: ../../.venv

@@ -1,0 +1,137 @@
+"""The Pulumi program: settings in, components, outputs out."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import pulumi
+
+from infra import documents
+from infra.components.apis import Apis
+from infra.components.ci import PreviewIdentity
+from infra.components.control import Control
+from infra.components.identity import Identity
+from infra.components.job import Job
+from infra.components.network import Network
+from infra.components.pod import Pod
+from infra.components.registry import Registry
+from infra.components.storage import Storage
+from infra.image import image_for
+from infra.project import bare_keys, find_project
+from infra.settings import NO_REPOSITORY, CiSettings, Settings, secret_in_config
+from infra.stack import CI_STACK, Place, Stack, resolve, split_project
+from infra.survey import Survey, survey
+from infra.uploads import stage
+from trainer.errors import UserError
+from trainer.schema import validate
+
+
+def main() -> None:
+    name, preview = pulumi.get_stack(), pulumi.runtime.is_dry_run()
+
+    def image(place: Place, repository: str) -> str:
+        with _as_one_message():
+            return image_for(place, repository, preview)
+
+    with _as_one_message():
+        if name == CI_STACK:
+            outputs = declare_ci(_config(), preview)
+        else:
+            stack, uploads = stage(resolve(name, _config(), find_project().root))
+            outputs = declare(stack, uploads, survey(stack, uploads), image)
+    for key, value in outputs.items():
+        pulumi.export(key, value)
+
+
+def declare(
+    stack: Stack,
+    uploads: Mapping[str, Path],
+    found: Survey,
+    find_image: Callable[[Place, str], str],
+) -> dict[str, Any]:
+    """Declares a staged stack's resources, and returns its outputs."""
+    if stack.settings.pod:
+        documents.job(stack, image="")  # it can refuse, and no resource should come before that
+    for bucket in found.foreign_buckets:
+        pulumi.log.warn(
+            f"gs://{bucket} is not in this project. Unless it is public, its owner must let "
+            f"{stack.names.trainer_account} read it."
+        )
+    apis = Apis(stack.project, _services(stack))
+    network = Network(stack, [apis])
+    storage = Storage(stack, found.bucket_exists, uploads, [apis])
+    registry = Registry(stack, [apis])
+    identity = Identity(stack, found.other_buckets, [apis, storage, registry])
+    image = registry.address.apply(lambda address: find_image(stack, address))
+    control = Control(stack, image, [apis, network, storage, identity])
+    if stack.settings.pod:
+        Job(stack, image, control, [Pod(stack, found, [control])])
+    return {
+        "bucket": stack.bucket,
+        "run": stack.run,
+        **({"samples": documents.samples_file(stack, stack.sample)} if stack.sample else {}),
+        "zone": stack.zone,
+        "hosts": stack.accelerator.hosts,
+        "image": image,
+        "dollars_per_hour": stack.dollars_per_hour,
+        "next": _next_commands(stack),
+    }
+
+
+def declare_ci(config: Mapping[str, Any], preview: bool) -> dict[str, Any]:
+    project, values = split_project(config)
+    # Settings in Pulumi.yaml reach every stack, and those of a pod mean nothing here.
+    settings = validate(CiSettings, {k: values[k] for k in values.keys() - Settings.model_fields})
+    if settings.repository == NO_REPOSITORY and not preview:
+        raise UserError(f"Run `pulumi config set repository OWNER/NAME --stack {CI_STACK}`.")
+    apis = Apis(project, ("cloudresourcemanager", "iam", "iamcredentials", "sts"))
+    identity = PreviewIdentity(project, CI_STACK, settings, [apis])
+    variables = {"IDENTITY_PROVIDER": identity.provider, "SERVICE_ACCOUNT": identity.account}
+    return {
+        "identity_provider": identity.provider,
+        "service_account": identity.account,
+        "next": [
+            pulumi.Output.format("gh variable set MESHPOD_{} --body {}", name, value)
+            for name, value in variables.items()
+        ],
+    }
+
+
+def _services(place: Place) -> list[str]:
+    services = ["artifactregistry", "cloudresourcemanager", "compute", "iam", "iap", "logging"]
+    services += ["monitoring", "storage"]
+    services += ["tpu"] if place.backend == "tpu" else []
+    return services + (["secretmanager"] if place.settings.secrets else [])
+
+
+def _next_commands(place: Place) -> list[str]:
+    if place.settings.pod:
+        commands = ["meshpod status --watch", "meshpod logs --follow", "pulumi destroy"]
+    else:
+        commands = ["meshpod push PATH", "pulumi config set pod true", "pulumi up"]
+    return [f"{command} --stack {place.name}" for command in commands]
+
+
+def _config() -> dict[str, Any]:
+    """The engine hands over text, with lists and mappings as JSON."""
+    namespace = pulumi.get_project()
+    for key in pulumi.runtime.get_config_secret_keys_env():
+        if key.startswith(f"{namespace}:"):
+            raise secret_in_config(key)
+    config = bare_keys(pulumi.runtime.get_config_env(), namespace)
+    for key, text in config.items():
+        if text.startswith(("{", "[")):
+            with contextlib.suppress(ValueError):
+                config[key] = json.loads(text)
+    return {key: value for key, value in config.items() if value != ""}
+
+
+@contextlib.contextmanager
+def _as_one_message() -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        raise pulumi.RunError(error.message) from None

@@ -1,0 +1,122 @@
+"""Compute Engine's managed instance groups, all or nothing, which repair nothing by themselves."""
+
+import dataclasses
+import uuid
+import zlib
+from typing import Any
+
+from infra.rehearsal import iam
+from infra.rehearsal.server import ApiError, Request, Response, Server
+from infra.rehearsal.zone import Zone
+
+_GROUP = r"/compute/v1/projects/[^/]+/zones/[^/]+/instanceGroupManagers/([^/]+)"
+_STOCK_OUT = {
+    "code": "ZONE_RESOURCE_POOL_EXHAUSTED",
+    "message": "The zone does not have enough resources available to fulfill the request.",
+}
+
+
+@dataclasses.dataclass
+class Group:
+    template: dict[str, Any]
+    size: int = 0
+    # The status of each; "" until it exists.
+    instances: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+class ComputeApi(Server):
+    def __init__(self, zone: Zone) -> None:
+        super().__init__(
+            [
+                ("GET", _GROUP, self._get),
+                ("POST", rf"{_GROUP}/listManagedInstances", self._list),
+                ("POST", rf"{_GROUP}/resize", self._resize),
+            ]
+        )
+        self.groups: dict[str, Group] = {}
+        self._zone = zone
+
+    def answer(self, request: Request) -> Response:
+        self._zone.iam.require_service("compute")
+        with self._zone.lock:
+            return super().answer(request)
+
+    def resize(self, name: str, size: int) -> None:
+        with self._zone.lock:
+            group = self.groups[name]
+            if size and size != group.size and group.instances:
+                raise ApiError(400, f"{name} must be empty before it is resized.")
+            if size != group.size:
+                group.size = size
+                self._fill(name, group) if size else self._empty(group)
+
+    def preempt(self, name: str, notice: float = 0) -> None:
+        group = self.groups[name]
+        hosts = list(group.instances)
+
+        def mark() -> None:
+            for host in set(hosts) & set(group.instances):
+                group.instances[host] = "TERMINATED"
+                if group.template["scheduling"].get("instanceTerminationAction") == "DELETE":
+                    del group.instances[host]
+
+        self._zone.preempt(hosts, notice, mark)
+
+    def _fill(self, name: str, group: Group) -> None:
+        hosts = [f"{name}-{uuid.uuid4().hex[:4]}" for _ in range(group.size)]
+        group.instances = dict.fromkeys(hosts, "")
+        template = group.template
+
+        def boot() -> None:
+            if group.instances.get(hosts[0]) != "":
+                return
+            if not self._zone.in_stock:
+                self._zone.later(boot)
+                return
+            for index, host in enumerate(hosts):
+                tpu = template["machineType"].startswith(("ct", "tpu"))
+                numbered = {"agent-worker-number": str(index)} if tpu else {}
+                account = template["serviceAccount"]["email"]
+                self._zone.machines.boot(host, account, template["metadata"] | numbered)
+                group.instances[host] = "RUNNING"
+
+        self._zone.later(boot)
+
+    def _empty(self, group: Group) -> None:
+        hosts = list(group.instances)
+        group.instances = dict.fromkeys(hosts, "STOPPING")
+
+        def remove() -> None:
+            for host in hosts:
+                self._zone.machines.halt(host)
+                group.instances.pop(host, None)
+
+        self._zone.later(remove)
+
+    def _group(self, request: Request, verb: str, name: str) -> Group:
+        self._zone.iam.require(iam.caller(request), f"compute.instanceGroupManagers.{verb}")
+        if name not in self.groups:
+            raise ApiError(404, f"The resource '{name}' was not found")
+        return self.groups[name]
+
+    def _get(self, request: Request, name: str) -> dict[str, Any]:
+        group = self._group(request, "get", name)
+        stable = not {"", "STOPPING"} & set(group.instances.values())
+        return {"name": name, "targetSize": group.size, "status": {"isStable": stable}}
+
+    def _list(self, request: Request, name: str) -> dict[str, Any]:
+        instances = []
+        for host, status in self._group(request, "list", name).instances.items():
+            action = {"": "CREATING", "STOPPING": "DELETING"}.get(status, "NONE")
+            instance: dict[str, Any] = {"name": host, "currentAction": action}
+            if status:
+                instance |= {"instanceStatus": status, "id": str(zlib.crc32(host.encode()))}
+            elif not self._zone.in_stock:
+                instance["lastAttempt"] = {"errors": {"errors": [_STOCK_OUT]}}
+            instances.append(instance)
+        return {"managedInstances": instances}
+
+    def _resize(self, request: Request, name: str) -> dict[str, Any]:
+        self._group(request, "update", name)
+        self.resize(name, int(request.query["size"]))
+        return {"name": f"operation-{uuid.uuid4().hex}", "status": "RUNNING"}

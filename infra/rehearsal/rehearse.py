@@ -1,0 +1,168 @@
+"""`meshpod rehearse` from end to end: shrink, `pulumi up`, follow the job, `pulumi destroy`."""
+
+import contextlib
+import dataclasses
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from infra.operations.logs import LogReader
+from infra.operations.status import Deployment
+from infra.rehearsal.cloud import Cloud
+from infra.rehearsal.containers import containers
+from infra.rehearsal.machines import Hosting
+from infra.rehearsal.record import Record
+from infra.rehearsal.session import Session, placeholder_image
+from infra.rehearsal.shrink import shrink
+from infra.runtime.protocol import Outcome
+from infra.stack import Stack, resolve
+from infra.uploads import stage
+from trainer.errors import UserError
+
+PROJECT = "rehearsal"
+
+_HOST_BYTES = 750 * 2**20
+_STALL_MINUTES = 30
+_CONTROLLER_START_SECONDS = 600
+# What CPU devices and an emulated bucket print, and a pod does not. The saved log keeps it.
+_NOISE = re.compile(r"\[Gloo\]|connected peer ranks|google_auth_provider|^\[\w+\] [\d ]*$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    run: Path  # on disk
+    hosts: int
+    writers: int  # hosts with shards in the last checkpoint
+
+
+def rehearse(
+    record: Record,
+    config: Mapping[str, Any],
+    root: Path,
+    overrides: Sequence[str] = (),
+    in_containers: bool = False,
+) -> Result:
+    """`config` is the stack's, and `root` is where its relative paths start."""
+    config = {**config, "project": PROJECT, "pod": True}
+    stack = resolve(record.stack, config, root)  # refuses what a real preview would
+    _require_memory(stack)
+    with contextlib.ExitStack() as exits:
+        folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="meshpod-")))
+        shrunk = shrink(stack, overrides, folder)
+        config |= {"job": shrunk.job.to_dict(), "sample": None, **_without_limits()}
+        small, _ = stage(resolve(stack.name, _present(config), root))  # refuses a missing file
+        cloud, image = exits.enter_context(_cloud(stack, folder, in_containers))
+        session = Session(cloud, stack.name, _present(config | image))
+        exits.enter_context(record.recording(cloud, session.config))
+        deployment = Deployment(exits.enter_context(Record(record.folder, stack.name).attached()))
+        for note in _stand_ins(stack, in_containers) + shrunk.notes:
+            _say(note)
+        follow = _follower(session, LogReader(deployment.records))
+        outcome = follow({})
+        if stack.sample and outcome.kind == "finished":
+            _say("Sampling from the model that has just been trained.")
+            outcome = follow({"sample": _sample(stack)})
+        _say("pulumi destroy")
+        session.engine.destroy()
+        if left := cloud.billed():
+            raise click.ClickException(f"`pulumi destroy` left {', '.join(left)}.")
+    run = record.bucket / str(small.job.output)
+    return Result(outcome, run, stack.accelerator.hosts, _writers(run))
+
+
+@contextlib.contextmanager
+def _cloud(stack: Stack, folder: Path, real: bool) -> Iterator[tuple[Cloud, dict[str, Any]]]:
+    """The stand-in, and the settings that give the stack an image for it."""
+    hosts = stack.accelerator.hosts
+    hosting, tick = Hosting(stack.accelerator.devices // hosts), max(0.25, hosts / 8)
+    if not real:
+        with Cloud(folder, PROJECT, hosting, tick) as cloud:
+            yield cloud, {"image": placeholder_image(stack), "build": None}
+        return
+    build = stack.settings.build.model_dump() | {"platform": "cpu"}
+    with containers(folder) as found:
+        hosting = dataclasses.replace(hosting, engine=found.engine)
+        with Cloud(folder, PROJECT, hosting, max(tick, 1), found.registry) as cloud:
+            yield cloud, {"image": None, "build": build}
+
+
+def _follower(session: Session, reader: LogReader) -> Callable[[dict[str, Any]], Outcome]:
+    def follow(changes: dict[str, Any]) -> Outcome:
+        _say("pulumi up")
+        session.up(**changes)
+        began = time.time()
+        while True:
+            outcome = session.ending()
+            for line in reader.new_lines():
+                if not _NOISE.search(line):
+                    click.echo(line, err=True)
+            if outcome:
+                return outcome
+            if time.time() - max(began, session.state().updated) > _CONTROLLER_START_SECONDS:
+                raise click.ClickException("The controller is silent. See its log in rehearsals/.")
+            time.sleep(2 * session.cloud.tick)
+
+    return follow
+
+
+def _without_limits() -> dict[str, Any]:
+    """They are meant for the pod's speed, not this machine's."""
+    limits = dict.fromkeys(("max_hours", "max_dollars", "hold_minutes"))
+    return {**limits, "stall_minutes": _STALL_MINUTES}
+
+
+def _present(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _sample(stack: Stack) -> dict[str, Any]:
+    given = stack.sample.model_dump(exclude={"model"}, exclude_none=True) if stack.sample else {}
+    if "://" in given.get("input", ""):
+        given |= {"input": None, "prompt": "The"}
+    return _present(given | {"max_tokens": 8})
+
+
+def _require_memory(stack: Stack) -> None:
+    import psutil
+
+    hosts, free = stack.accelerator.hosts, psutil.virtual_memory().available
+    if hosts * _HOST_BYTES > free:
+        raise UserError(
+            f"The {hosts} hosts of {stack.name} need about {hosts * _HOST_BYTES / 2**30:.0f} GiB "
+            f"here, and {free / 2**30:.0f} GiB are free. Rehearse a smaller stack of the same "
+            "kind; `meshpod plan` and `trainer check` take this one as it is."
+        )
+
+
+def _stand_ins(stack: Stack, in_containers: bool) -> list[str]:
+    pod = stack.accelerator
+    hosts = (
+        "the real image, built for the CPU and pulled from a local registry"
+        if in_containers
+        else "the trainer as a process, in place of the image"
+    )
+    notes = [
+        f"Rehearsing {stack.name} on this machine. Nothing is rented.",
+        "Real: the Pulumi engine and program, the startup script, the agent, the controller.",
+        "Stood in for: Pulumi's Google provider, Cloud Storage, IAM, metadata and the pod's API.",
+        f"{pod.hosts} hosts of {pod.devices // pod.hosts} CPU devices each run {hosts}.",
+    ]
+    if stack.settings.secrets:
+        notes.append("Each secret is this shell's variable of that name, or else a placeholder.")
+    return notes
+
+
+def _writers(run: Path) -> int:
+    steps = [int(done.parent.name) for done in run.glob("checkpoints/*/complete.json")]
+    last = run / "checkpoints" / str(max(steps, default=0))
+    return sum(any(folder.glob("d/*")) for folder in last.rglob("ocdbt.process_*"))
+
+
+def _say(message: str) -> None:
+    click.secho(message, err=True, bold=True)

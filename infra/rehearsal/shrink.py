@@ -1,0 +1,114 @@
+"""A stack's job, made small enough for this machine while its mesh keeps its shape."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from infra.stack import Stack, move_inputs
+from trainer.config import Job, load_job
+from trainer.data.config import SYNTHETIC, names_files, prepared_files
+from trainer.parallel.layout import AXES, choose_layout
+
+# Sizes whose defaults follow from the layers, width and heads.
+_FOLLOWING = (
+    "decoder_layers",
+    "kv_heads",
+    "head_width",
+    "mlp_width",
+    "rotary_width",
+    "max_positions",
+)
+_SMALLEST_WIDTH = 64
+_SMALLEST_BATCH = 16
+_SEQUENCE_LENGTH = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Shrunk:
+    job: Job
+    notes: list[str]  # what stands in for what
+
+
+def shrink(stack: Stack, overrides: Sequence[str], folder: Path) -> Shrunk:
+    """`overrides` apply to the small job. Stand-in data is written to `folder`."""
+    inputs, notes = _inputs(stack.job, folder)
+    small = stack.job.replace(_model_and_mesh(stack) | _schedule(stack)).replace(inputs)
+    job = load_job(small.to_dict(), overrides)
+    if job.data.train != small.data.train:
+        notes = []
+    if stack.job.init_from and not job.init_from:
+        notes.append(f"Random weights stand in for {stack.job.init_from}.")
+    job, _ = move_inputs(job, None, lambda path: path if "://" in path else os.path.abspath(path))
+    layout, model = choose_layout(job, stack.accelerator), job.model
+    size = f"The model has {model.layers} layers of width {model.width}: {layout.describe()}."
+    return Shrunk(job, [size, *notes])
+
+
+def _is_large(stack: Stack) -> bool:
+    """A collective between CPU devices takes time that grows with the square of their number."""
+    return stack.accelerator.devices > 16
+
+
+def _model_and_mesh(stack: Stack) -> dict[str, Any]:
+    job = stack.job
+    if job.init_from or stack.sample:  # the real model's size is not in the job
+        job = job.replace({"batch_per_device": 1, "microbatch": None})
+    layout = choose_layout(job, stack.accelerator)
+    heads = math.lcm(layout.tensor, 4)
+    unit = math.lcm(layout.row_shards if layout.shard_optimizer else layout.fsdp, 2 * heads)
+    rows = layout.row_shards * layout.stage
+    changes: dict[str, Any] = {
+        "init_from": None,
+        "model.layers": max(1 if _is_large(stack) else 2, layout.stage * layout.rounds),
+        "model.width": math.ceil(_SMALLEST_WIDTH / unit) * unit,
+        "model.heads": heads,
+        **dict.fromkeys(f"model.{key}" for key in _FOLLOWING),
+        "sequence_length": _SEQUENCE_LENGTH,
+        "input_length": job.input_length and _SEQUENCE_LENGTH,
+        "batch": math.ceil(_SMALLEST_BATCH / rows) * rows,
+        "microbatch": None,
+        "data.predictions": None,
+        "optimizer.shard_over_replicas": layout.shard_optimizer,
+        "optimizer.offload": False,
+    }
+    for axis, total, between in zip(AXES, layout.shape, layout.dcn, strict=True):
+        changes |= {f"mesh.{axis}": total // between, f"mesh.dcn.{axis}": between}
+    return changes
+
+
+def _schedule(stack: Stack) -> dict[str, Any]:
+    """Short, and steep enough for the loss to be seen falling."""
+    steps = 4 if _is_large(stack) else 20
+    return {
+        "steps": steps,
+        "precision": "float32",
+        "log_every": 1,
+        "checkpoint.every": steps // 2,
+        "eval.batches": 1,
+        "optimizer.learning_rate": 3e-3,
+        "optimizer.schedule": "constant",
+        "optimizer.warmup_steps": 2,
+    }
+
+
+def _inputs(job: Job, folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """Local data is kept. A rehearsal reads no real bucket, and downloads no corpus."""
+    paths = job.data.train + job.data.validation
+    local = job.data.train and all(names_files(path) and "://" not in path for path in paths)
+    as_bytes = {"tokenizer": "bytes", "model.vocab_size": None}
+    if local and "://" not in job.tokenizer:
+        is_prepared = any(os.path.exists(prepared_files(path)[1]) for path in paths)
+        return ({} if is_prepared or job.objective == "masked_lm" else as_bytes), []
+    named = ", ".join(job.data.train) or "the job's data"
+    if job.objective != "next_token":
+        changes = {**as_bytes, "data": None, "data.train": SYNTHETIC}
+        return changes, [f"Synthetic rows stand in for {named}."]
+    from pydoc_data.topics import topics
+
+    text = folder / "python-reference.txt"
+    text.write_text("\n\n".join(topics.values()), encoding="utf-8")
+    changes = {**as_bytes, "data": None, "data.train": str(text), "data.split": "99,1"}
+    return changes, [f"The text of Python's language reference stands in for {named}."]

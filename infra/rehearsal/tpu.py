@@ -1,0 +1,187 @@
+"""The Cloud TPU API: nodes, queued resources and their operations."""
+
+import datetime
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from infra.rehearsal import iam
+from infra.rehearsal.server import ApiError, Request, Response, Server
+from infra.rehearsal.zone import Zone
+from trainer import hardware
+from trainer.errors import UserError
+
+Json = dict[str, Any]
+
+_PARENT = r"/v2/(projects/[^/]+/locations/[^/]+)"
+_STOCK_OUT = {"code": 8, "message": "There is no more capacity in the zone. Try again later."}
+
+
+class TpuApi(Server):
+    def __init__(self, zone: Zone) -> None:
+        super().__init__(
+            [
+                ("GET", rf"{_PARENT}/(nodes|queuedResources|operations)", self._list),
+                ("POST", rf"{_PARENT}/nodes", self._post_node),
+                ("POST", rf"{_PARENT}/queuedResources", self._post_queued),
+                ("DELETE", rf"{_PARENT}/(nodes|queuedResources)/([^/]+)", self._delete),
+            ]
+        )
+        # Each by its full name.
+        self.nodes: dict[str, Json] = {}
+        self.queued: dict[str, Json] = {}
+        self.operations: dict[str, Json] = {}
+        self.conflicts = 0  # requests for what already existed
+        self._zone = zone
+        self._hosts: dict[str, list[str]] = {}
+
+    def answer(self, request: Request) -> Response:
+        self._zone.iam.require_service("tpu")
+        with self._zone.lock:
+            return super().answer(request)
+
+    def create_node(self, caller: str, name: str, body: Json, version: str = "v2") -> Json:
+        """Returns the operation."""
+        with self._zone.lock:
+            self._check(caller, name, body)
+            node = self.nodes[name] = {**body, "name": name, "state": "CREATING"}
+
+            def finish() -> Json | None:
+                if not self._zone.in_stock:
+                    del self.nodes[name]
+                    return _STOCK_OUT
+                self._boot(node)
+                return None
+
+            return self._operation("create", name, finish, version)
+
+    def delete_node(self, name: str) -> Json:
+        with self._zone.lock:
+            node = self._find(self.nodes, name)
+            if node["state"] in ("CREATING", "DELETING"):
+                raise ApiError(409, f"{name} is {node['state']}; wait for that operation.")
+            if node.get("queuedResource") in self.queued:
+                raise ApiError(400, f"{name} belongs to a queued resource; delete that.")
+            node["state"] = "DELETING"
+            return self._operation("delete", name, functools.partial(self._remove_node, name))
+
+    def preempt(self, name: str, notice: float = 0, state: str = "PREEMPTED") -> None:
+        """A node stays, dead, and holds its name; a queued resource loses its node."""
+        node = self.nodes[name]
+
+        def mark() -> None:
+            if self.nodes.get(name) is node and node["state"] == "READY":
+                node["state"] = state
+                if queued := self.queued.get(node.get("queuedResource", "")):
+                    queued["state"] = {"state": "SUSPENDED"}
+                    del self.nodes[name]
+
+        self._zone.preempt(self._hosts[name], notice, mark)
+
+    def _check(self, caller: str, name: str, body: Json) -> None:
+        self._zone.iam.require_service("tpu")
+        self._zone.iam.require(caller, "tpu.nodes.create")
+        account = body.get("serviceAccount", {}).get("email", "")
+        self._zone.iam.require_account(account)
+        self._zone.iam.require(caller, "iam.serviceAccounts.actAs", account)
+        try:
+            hardware.accelerator(body.get("acceleratorType", ""))
+        except UserError as error:
+            raise ApiError(400, error.message) from None
+        if not body.get("runtimeVersion"):
+            raise ApiError(400, "A node needs a runtime version.")
+        if name in self.nodes or name.replace("/nodes/", "/queuedResources/") in self.queued:
+            self.conflicts += 1
+            raise ApiError(409, f"Resource '{name}' already exists")
+
+    def _boot(self, node: Json) -> None:
+        count = hardware.accelerator(node["acceleratorType"]).hosts
+        # Google names a node's VMs anew each time.
+        prefix = f"t1v-n-{len(self.operations):04}{node['name'].rpartition('-')[2]}"
+        hosts = self._hosts[node["name"]] = [f"{prefix}-w-{index}" for index in range(count)]
+        for index, host in enumerate(hosts):
+            metadata = {**node.get("metadata", {}), "agent-worker-number": str(index)}
+            self._zone.machines.boot(host, node["serviceAccount"]["email"], metadata)
+        node.update(state="READY", health="HEALTHY", id=str(len(self.operations)))
+
+    def _remove_node(self, name: str) -> None:
+        for host in self._hosts.pop(name, []):
+            self._zone.machines.halt(host)
+        self.nodes.pop(name, None)
+
+    def _operation(
+        self, verb: str, target: str, finish: Callable[[], Json | None], version: str = "v2"
+    ) -> Json:
+        name = f"{target.rsplit('/', 2)[0]}/operations/operation-{len(self.operations)}"
+        metadata = {
+            "@type": f"type.googleapis.com/google.cloud.tpu.{version}.OperationMetadata",
+            "verb": verb,
+            "target": target,
+            "createTime": datetime.datetime.now(datetime.UTC).isoformat(),
+        }
+        operation: Json = {"name": name, "metadata": metadata, "done": False}
+        self.operations[name] = operation
+
+        def complete() -> None:
+            error = finish()
+            operation.update({"error": error} if error else {}, done=True)
+
+        self._zone.later(complete)
+        return operation
+
+    def _find(self, table: dict[str, Json], name: str) -> Json:
+        if name not in table:
+            raise ApiError(404, f"Resource '{name}' was not found")
+        return table[name]
+
+    def _list(self, request: Request, parent: str, kind: str) -> Json:
+        permission = "tpu.operations.list" if kind == "operations" else "tpu.nodes.list"
+        self._zone.iam.require(iam.caller(request), permission)
+        table = {"nodes": self.nodes, "operations": self.operations}.get(kind, self.queued)
+        return {kind: [item for name, item in table.items() if name.startswith(f"{parent}/")]}
+
+    def _post_node(self, request: Request, parent: str) -> Json:
+        name = f"{parent}/nodes/{request.query['nodeId']}"
+        return self.create_node(iam.caller(request), name, request.json())
+
+    def _post_queued(self, request: Request, parent: str) -> Json:
+        name = f"{parent}/queuedResources/{request.query['queuedResourceId']}"
+        [wish] = request.json()["tpu"]["nodeSpec"]
+        node_name = f"{wish['parent']}/nodes/{wish['nodeId']}"
+        self._check(iam.caller(request), node_name, wish["node"])
+        queued = self.queued[name] = {**request.json(), "name": name}
+
+        queued["state"] = {"state": "WAITING_FOR_RESOURCES"}
+
+        def activate() -> None:
+            queued["state"] = {"state": "ACTIVE"}
+            self.nodes[node_name] = {**wish["node"], "name": node_name, "queuedResource": name}
+            self._boot(self.nodes[node_name])
+
+        def wait() -> None:
+            if queued["state"]["state"] == "WAITING_FOR_RESOURCES":
+                if self._zone.in_stock:
+                    queued["state"] = {"state": "PROVISIONING"}
+                self._zone.later(activate if self._zone.in_stock else wait)
+
+        self._zone.later(wait)
+        return self._operation("create", name, lambda: None)
+
+    def _delete(self, request: Request, parent: str, kind: str, short_name: str) -> Json:
+        self._zone.iam.require(iam.caller(request), "tpu.nodes.delete")
+        name, node = f"{parent}/{kind}/{short_name}", f"{parent}/nodes/{short_name}"
+        if kind == "nodes":
+            return self.delete_node(name)
+        queued = self._find(self.queued, name)
+        state = queued["state"]["state"]
+        if state in ("PROVISIONING", "DELETING") or (
+            state == "ACTIVE" and request.query.get("force") != "true"
+        ):
+            raise ApiError(400, f"{name} cannot be deleted while it is {state}.")
+        queued["state"] = {"state": "DELETING"}
+
+        def finish() -> None:
+            self._remove_node(node)
+            del self.queued[name]
+
+        return self._operation("delete", name, finish)

@@ -1,0 +1,46 @@
+"""What the TPU API and Compute Engine have in common: capacity, slowness and preemption."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+
+from infra.rehearsal.iam import Iam
+from infra.rehearsal.machines import Machines
+
+
+@dataclasses.dataclass
+class Zone:
+    machines: Machines
+    iam: Iam
+    delay: float  # seconds that creating or deleting takes
+    in_stock: bool = True
+    paused: bool = False  # while it is, whatever is under way stays under way
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    _planned: list[tuple[float, Callable[[], None]]] = dataclasses.field(default_factory=list)
+
+    def later(self, action: Callable[[], None], seconds: float | None = None) -> None:
+        with self.lock:
+            self._planned.append((time.monotonic() + (seconds or self.delay), action))
+
+    def advance(self) -> None:
+        with self.lock:
+            now = time.monotonic()
+            for entry in [entry for entry in self._planned if entry[0] <= now and not self.paused]:
+                self._planned.remove(entry)
+                entry[1]()
+
+    def preempt(self, hosts: list[str], notice: float, then: Callable[[], None]) -> None:
+        """Warns the hosts through their metadata, and takes them after `notice` seconds."""
+        with self.lock:
+            doomed = [self.machines.running[n] for n in hosts if n in self.machines.running]
+
+            def take() -> None:
+                for vm in doomed:
+                    if self.machines.running.get(vm.name) is vm:
+                        self.machines.halt(vm.name)
+                then()
+
+            for vm in doomed:
+                vm.preempted = notice > 0
+            self.later(take, notice) if notice else take()

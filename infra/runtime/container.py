@@ -1,0 +1,134 @@
+"""The trainer's container on one host, through the `docker` command."""
+
+import collections
+import json
+import os
+import re
+import subprocess
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from infra.runtime import vm
+from infra.runtime.protocol import GOOGLE_REGISTRY, Attempt, Job
+
+NAME = "meshpod-trainer"
+
+_OPTIONS = (
+    "--rm",
+    "--init",
+    "--privileged",
+    "--network=host",
+    "--shm-size=64g",
+    "--ulimit=memlock=-1:-1",
+    "--ulimit=nofile=100000:100000",
+    "--stop-timeout=120",  # when the host shuts down, Docker gives the trainer this long to save
+)
+_MEGASCALE_PORT = "8080"
+
+
+def pull(image: str) -> None:
+    registry = image.partition("/")[0]
+    if re.fullmatch(GOOGLE_REGISTRY, registry):
+        login = ["login", "--username", "oauth2accesstoken", "--password-stdin", registry]
+        _docker(*login, given=vm.access_token())
+    _docker("pull", "--quiet", image, seconds=1800)
+
+
+def remove() -> None:
+    """Ends the container, also one that an earlier agent left."""
+    subprocess.run(["docker", "rm", "--force", NAME], capture_output=True, timeout=120)
+
+
+def variables(job: Job, attempt: Attempt, rank: int) -> dict[str, str]:
+    found = {
+        **job.environment,
+        "TRAINER_COORDINATOR": attempt.coordinator,
+        "TRAINER_PROCESSES": str(len(attempt.boots)),
+        "TRAINER_PROCESS_ID": str(rank),
+        "TRAINER_DEVICES": str(job.devices),
+        "TRAINER_WRITER": job.pod,
+    }
+    if attempt.slices > 1:
+        found |= {
+            "MEGASCALE_COORDINATOR_ADDRESS": attempt.coordinator.rpartition(":")[0],
+            "MEGASCALE_PORT": _MEGASCALE_PORT,
+            "MEGASCALE_NUM_SLICES": str(attempt.slices),
+            "MEGASCALE_SLICE_ID": str(rank * attempt.slices // len(attempt.boots)),
+        }
+    return found
+
+
+class Container:
+    def __init__(
+        self,
+        job: Job,
+        attempt: Attempt,
+        rank: int,
+        secrets: dict[str, str],
+        log: Callable[[str], None],
+    ) -> None:
+        self.output_bytes = 0
+        self._recent: collections.deque[str] = collections.deque(maxlen=6)
+        self._asked_to_stop = False
+        self._asking = threading.Lock()
+        command = ["docker", "run", "--name", NAME, *_OPTIONS, *["--gpus=all"] * job.gpus]
+        command += [f"--env={key}={value}" for key, value in variables(job, attempt, rank).items()]
+        # By name only, so that no list of processes shows their values.
+        command += [f"--env={name}" for name in secrets]
+        arguments = list(job.arguments)
+        if job.config is not None:
+            file = Path("job.json").resolve()
+            file.write_text(json.dumps(job.config), encoding="utf-8")
+            command.append(f"--volume={file}:{file}:ro")
+            arguments.append(str(file))
+        remove()
+        self._process = subprocess.Popen(
+            [*command, job.image, "python", "-m", "trainer", *arguments],
+            env=os.environ | secrets,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+        hidden = [line for value in secrets.values() for line in value.splitlines() if line.strip()]
+        self._reader = threading.Thread(target=self._read, args=(hidden, log), daemon=True)
+        self._reader.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        code = self._process.poll()
+        if code is not None:
+            self._reader.join(timeout=1)
+        return code
+
+    @property
+    def last_words(self) -> str:
+        return "".join(list(self._recent)).strip()[-1500:]
+
+    def stop(self) -> None:
+        """Asks once. It fails while the container is still being created, so call it again."""
+        with self._asking:
+            if not self._asked_to_stop:
+                _docker("kill", "--signal=TERM", NAME)
+                self._asked_to_stop = True
+
+    def kill(self) -> None:
+        remove()
+
+    def _read(self, hidden: list[str], log: Callable[[str], None]) -> None:
+        for line in self._process.stdout or ():
+            for secret in hidden:
+                line = line.replace(secret, "[secret]")
+            self.output_bytes += len(line)
+            self._recent.append(line)
+            log(line)
+
+
+def _docker(*arguments: str, given: str = "", seconds: float = 120) -> None:
+    result = subprocess.run(
+        ["docker", *arguments], input=given, capture_output=True, text=True, timeout=seconds
+    )
+    if result.returncode:
+        raise OSError(f"`docker {arguments[0]}` failed: {result.stderr.strip()[-500:]}")

@@ -1,0 +1,69 @@
+"""One interface to a pod, whichever API rents it, and the sweep that `pulumi destroy` ends with."""
+
+import sys
+import time
+from typing import Protocol
+
+from google.api_core.exceptions import Forbidden, GoogleAPICallError, NotFound, Unauthorized
+
+from infra.runtime import protocol
+from infra.runtime.protocol import Pod, Slice
+
+_SWEEP_SECONDS = 3600
+
+
+class Backend(Protocol):
+    def observe(self) -> list[Slice]:
+        """The pod's slices in order, then any that a larger pod of this name left."""
+
+    def create(self, name: str) -> None:
+        """Asks, and does not wait."""
+
+    def delete(self, name: str) -> None:
+        """Asks, and does not wait."""
+
+
+def backend(pod: Pod) -> Backend:
+    if pod.backend == "tpu":
+        from infra.runtime.tpu import TpuBackend
+
+        return TpuBackend(pod)
+    from infra.runtime.compute import ComputeBackend
+
+    return ComputeBackend(pod)
+
+
+def sweep(pod: Pod) -> None:
+    """Returns once nothing of the pod is left or on its way, whoever asked for it."""
+    api, deadline, clear = backend(pod), time.monotonic() + _SWEEP_SECONDS, 0
+    # Twice in a row, since a request that the controller sent as it died takes a moment to show.
+    while clear < 2:
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"{pod.name} in {pod.zone} is still there, and may be billed. Try again."
+            )
+        try:
+            clear = 0 if delete_all(api) else clear + 1
+        except (Forbidden, Unauthorized):
+            raise
+        except (GoogleAPICallError, OSError) as error:
+            clear = 0
+            print(f"{pod.name}: {error}. Trying again.", file=sys.stderr)
+        time.sleep(protocol.tick_seconds())
+
+
+def delete_all(api: Backend) -> bool:
+    """Asks, and does not wait. Says whether anything was left."""
+    remains = [piece for piece in api.observe() if piece.condition != "absent"]
+    failures = []
+    for piece in remains:
+        try:
+            if piece.condition != "deleting":
+                api.delete(piece.name)
+        except NotFound:
+            pass  # only its operation exists so far
+        except GoogleAPICallError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    return bool(remains)

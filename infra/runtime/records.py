@@ -1,0 +1,98 @@
+"""The protocol's documents in their buckets, for the controller, Pulumi and the user's commands."""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from google.api_core.exceptions import NotFound
+from google.cloud import storage
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from infra.runtime import clients, protocol
+from infra.runtime.protocol import Document, Folder, Host, Request, State
+
+# For its traces, the library would ask about each bucket, which no grant on the control one allows.
+os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+
+
+class Objects:
+    """One bucket. A missing bucket reads as an empty one."""
+
+    def __init__(self, bucket: str) -> None:
+        self._bucket = storage.Client(None, clients.credentials()).bucket(bucket)
+        tick = protocol.tick_seconds()
+        retry = DEFAULT_RETRY.with_delay(initial=tick / 10, maximum=tick).with_timeout(12 * tick)
+        self._patience = {"retry": retry, "timeout": clients.TIMEOUT_SECONDS}
+
+    def read(self, name: str) -> tuple[bytes | None, int]:
+        """The content and its generation, which is 0 for a missing object."""
+        blob = self._bucket.blob(name)
+        try:
+            return blob.download_as_bytes(**self._patience), int(blob.generation)
+        except NotFound:
+            return None, 0
+
+    def load(self, kind: type[Document], name: str) -> tuple[Document | None, int]:
+        content, generation = self.read(name)
+        return protocol.loads(kind, content) if content else None, generation
+
+    def write(self, name: str, text: str, if_generation: int | None = None) -> None:
+        blob = self._bucket.blob(name)
+        blob.upload_from_string(text, if_generation_match=if_generation, **self._patience)
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(NotFound):
+            self._bucket.delete_blob(name, **self._patience)
+
+    def generations(self, prefix: str, start: str | None = None) -> dict[str, int]:
+        listing = self._bucket.list_blobs(prefix=prefix, start_offset=start, **self._patience)
+        try:
+            return {blob.name: blob.generation for blob in listing}
+        except NotFound:
+            return {}
+
+
+class Records:
+    """A pod's folder in the stack's bucket."""
+
+    def __init__(self, bucket: str, pod: str) -> None:
+        self.objects = Objects(bucket)
+        self.folder = Folder(pod)
+        self._address = f"gs://{bucket}/"
+        self._hosts: dict[str, tuple[Host | None, int]] = {}
+
+    def state(self) -> tuple[State, int]:
+        state, generation = self.objects.load(State, self.folder.state)
+        return state or State(), generation
+
+    def request(self) -> Request | None:
+        return self.objects.load(Request, self.folder.request)[0]
+
+    def hosts(self) -> list[Host]:
+        """In the order of their ranks. Only a status that has changed is downloaded."""
+        listed = self.objects.generations(self.folder.hosts)
+        known = {name: self._hosts.get(name, (None, 0)) for name in listed}
+        changed = [name for name in listed if known[name][1] != listed[name]]
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            loaded = pool.map(lambda name: self.objects.load(Host, name), changed)
+            self._hosts = known | dict(zip(changed, loaded, strict=True))
+        hosts = [host for host, _ in self._hosts.values() if host]
+        return sorted(hosts, key=lambda host: (host.slice, host.worker or 0, host.name))
+
+    def forget(self, host: Host) -> None:
+        self.objects.delete(f"{self.folder.hosts}{host.name}.json")
+
+    def run_status(self, run: str | None) -> dict[str, Any]:
+        """The trainer's own status.json."""
+        content = run and self.objects.read(f"{run.removeprefix(self._address)}/status.json")[0]
+        try:
+            return json.loads(content or "{}")
+        except ValueError:
+            return {}
+
+    def log(self, source: str, lines: list[str]) -> None:
+        text = "".join(f"{line}\n" for line in lines)
+        self.objects.write(self.folder.log(time.time(), source), text)

@@ -1,0 +1,124 @@
+"""A pod under the Cloud TPU API: a node for each slice, created directly or through the queue."""
+
+import json
+import re
+from typing import Any
+
+from google.api_core.exceptions import NotFound
+
+# An operation cannot be parsed until the type of its metadata is loaded, and that may be the one
+# of the version that Pulumi calls, or the one common to Google's APIs.
+from google.cloud import common, tpu_v2, tpu_v2alpha1  # noqa: F401
+
+from infra.runtime import clients
+from infra.runtime.clients import TIMEOUT_SECONDS
+from infra.runtime.protocol import CREATOR_LABEL, SPEC_LABEL, Condition, Pod, Slice
+
+NODE_CONDITIONS: dict[str, Condition] = {
+    "CREATING": "pending",
+    "READY": "ready",
+    "DELETING": "deleting",
+    **dict.fromkeys(("PREEMPTED", "TERMINATED", "STOPPED", "HIDDEN", "UNKNOWN"), "broken"),
+    **dict.fromkeys(("REPAIRING", "RESTARTING", "REIMAGING", "STATE_UNSPECIFIED"), "busy"),
+    **dict.fromkeys(("STARTING", "STOPPING", "HIDING", "UNHIDING"), "busy"),
+}
+QUEUE_CONDITIONS: dict[str, Condition] = {
+    **dict.fromkeys(("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"), "pending"),
+    **dict.fromkeys(("FAILED", "SUSPENDED"), "broken"),
+    **dict.fromkeys(("DELETING", "SUSPENDING"), "deleting"),
+    # An active one is as well as its node.
+    **dict.fromkeys(("ACTIVE", "STATE_UNSPECIFIED"), "busy"),
+}
+
+
+class TpuBackend:
+    def __init__(self, pod: Pod) -> None:
+        self._pod = pod
+        self._parent = f"projects/{pod.project}/locations/{pod.zone}"
+        self._client = tpu_v2.TpuClient(**clients.options("tpu"))
+
+    def observe(self) -> list[Slice]:
+        nodes = self.nodes()
+        listing = self._client.list_queued_resources(parent=self._parent, timeout=TIMEOUT_SECONDS)
+        queued = {name: item for item in listing if (name := self._ours(item.name))}
+        names = self._pod.names + sorted({*nodes, *queued} - set(self._pod.names))
+        slices = [self._describe(name, nodes.get(name), queued.get(name)) for name in names]
+        if absent := {piece.name: piece for piece in slices if piece.condition == "absent"}:
+            self._add_operations(absent)
+        return slices
+
+    def nodes(self) -> dict[str, tpu_v2.Node]:
+        listing = self._client.list_nodes(parent=self._parent, timeout=TIMEOUT_SECONDS)
+        return {name: node for node in listing if (name := self._ours(node.name))}
+
+    def create(self, name: str) -> None:
+        node = tpu_v2.Node.from_json(json.dumps(self._pod.nodes[self._pod.names.index(name)]))
+        node.labels[CREATOR_LABEL] = "controller"
+        if not self._pod.queued:
+            self._client.create_node(
+                parent=self._parent, node_id=name, node=node, timeout=TIMEOUT_SECONDS
+            )
+            return
+        wish: dict[str, Any] = {}
+        if node.scheduling_config.spot or node.scheduling_config.preemptible:
+            del node.scheduling_config  # the queue takes it as a tier of its own
+            wish["spot"] = {}
+        wish["tpu"] = {"node_spec": [{"parent": self._parent, "node_id": name, "node": node}]}
+        self._client.create_queued_resource(
+            parent=self._parent,
+            queued_resource_id=name,
+            queued_resource=tpu_v2.QueuedResource(wish),
+            timeout=TIMEOUT_SECONDS,
+        )
+
+    def delete(self, name: str) -> None:
+        request = {"name": f"{self._parent}/queuedResources/{name}", "force": True}
+        try:
+            self._client.delete_queued_resource(request, timeout=TIMEOUT_SECONDS)
+        except NotFound:
+            self._client.delete_node(name=f"{self._parent}/nodes/{name}", timeout=TIMEOUT_SECONDS)
+
+    def _ours(self, path: str) -> str | None:
+        name = path.rpartition("/")[2]
+        return name if re.fullmatch(rf"{re.escape(self._pod.name)}-\d+", name) else None
+
+    def _describe(
+        self, name: str, node: tpu_v2.Node | None, queued: tpu_v2.QueuedResource | None
+    ) -> Slice:
+        if queued is not None and (node is None or _name(queued.state.state) != "ACTIVE"):
+            state, reason = _name(queued.state.state), queued.state.failed_data.error.message
+            condition = QUEUE_CONDITIONS.get(state, "busy")
+            node = queued.tpu.node_spec[0].node
+        elif node is not None:
+            state, reason = _name(node.state), node.health_description
+            condition = NODE_CONDITIONS.get(state, "busy")
+            if condition == "ready" and _name(node.health) == "UNHEALTHY_MAINTENANCE":
+                condition = "busy"
+        else:
+            return Slice(name, "absent")
+        wanted = dict(zip(self._pod.names, self._pod.nodes, strict=False)).get(name)
+        outdated = not wanted or wanted["labels"][SPEC_LABEL] != node.labels.get(SPEC_LABEL)
+        detail = f"{state}: {reason}" if reason else state
+        return Slice(name, condition, detail, outdated, identity=str(node.id or ""))
+
+    def _add_operations(self, absent: dict[str, Slice]) -> None:
+        """A node can be on its way before it is listed, and a stock-out shows only here."""
+        request, found = {"name": self._parent}, []
+        while True:
+            page = self._client.list_operations(request, timeout=TIMEOUT_SECONDS)
+            for operation in page.operations:
+                about = tpu_v2.OperationMetadata.deserialize(operation.metadata.value)
+                if about.verb == "create" and (name := self._ours(about.target)) in absent:
+                    found.append((about.create_time.timestamp(), absent[str(name)], operation))
+            if not page.next_page_token:
+                break
+            request["page_token"] = page.next_page_token
+        for _, piece, operation in sorted(found, key=lambda entry: entry[0]):
+            piece.detail = operation.error.message
+            if not operation.done:
+                piece.condition = "pending"
+
+
+def _name(state: object) -> str:
+    """A state that is newer than the library arrives as a bare number."""
+    return getattr(state, "name", str(state))

@@ -1,0 +1,1 @@
+"""What `meshpod init` does: files, state and stacks, then a look at what is missing."""

@@ -1,0 +1,61 @@
+"""The files of a Pulumi project: writing a new one, and recording things in Pulumi.yaml."""
+
+import re
+import shutil
+from pathlib import Path
+
+import yaml
+
+from infra.project import NAME, PACKAGE, Project, find_project, link_environment, scaffold
+from infra.stack import split_project
+from trainer.errors import UserError
+
+
+def prepare(folder: Path | None, project_id: str | None) -> tuple[Project, str]:
+    """Find or write the project, and record the Google Cloud project in it."""
+    root = folder.resolve() if folder else find_project().root
+    exists = (root / "Pulumi.yaml").is_file()
+    if not (exists or folder):
+        raise UserError("There is no Pulumi.yaml here. Run `meshpod init DIR` to write a project.")
+    if exists and (name := find_project(root).name) != NAME:
+        raise UserError(f"{root} holds the Pulumi project {name}. Name another folder.")
+    recorded = find_project(root).shared.get("gcp:project") if exists else None
+    if recorded and project_id not in (None, recorded):
+        raise UserError(
+            f"{root / 'Pulumi.yaml'} names the project {recorded}, where its stacks may have "
+            f"resources. Run `meshpod init DIR --project {project_id}` with a new folder."
+        )
+    project_id, _ = split_project({"project": project_id or recorded})
+    if not exists:
+        _write_new(root)
+    link_environment(root)
+    if not recorded:
+        record(root, "config", "gcp:project", project_id)
+    return find_project(root), project_id
+
+
+def record(root: Path, section: str, key: str, value: str) -> None:
+    """Set one value in Pulumi.yaml, keeping the user's comments where a line can be appended."""
+    file = root / "Pulumi.yaml"
+    text = file.read_text(encoding="utf-8")
+    document = yaml.safe_load(text)
+    if section in document:
+        document[section] = (document[section] or {}) | {key: value}
+        text = yaml.safe_dump(document, sort_keys=False)
+    else:
+        text = re.sub(r"\n*\Z", "\n", text, count=1) + yaml.safe_dump({section: {key: value}})
+    file.write_text(text, encoding="utf-8")
+
+
+def _write_new(root: Path) -> None:
+    for name in ("__main__.py", "policy", "stacks"):
+        if (root / name).exists():
+            raise UserError(f"{root / name} would be overwritten. Name a new or empty folder.")
+    try:
+        scaffold(root)
+    except OSError as error:
+        raise UserError(f"Cannot write a project in {root}: {error.strerror}.") from None
+    for file in (PACKAGE / "stacks").glob("Pulumi.*.yaml"):
+        shutil.copyfile(file, root / "stacks" / file.name)
+    with open(root / ".gitignore", "a", encoding="utf-8") as ignored:
+        ignored.write("\n/.venv\n__pycache__/\n")

@@ -1,0 +1,29 @@
+"""Whether a job suits a pod, judged before either exists."""
+
+import os
+
+from trainer import jobfile
+from trainer.config import Job
+from trainer.hardware import Accelerator
+from trainer.parallel.layout import choose_layout, require_plausible_fit
+
+
+def is_known_offline(job: Job) -> bool:
+    """False if the model's size must be read from a bucket or from the Hub."""
+    described = {jobfile.read(recipe).get("init_from") for recipe in jobfile.recipes()}
+    return not job.init_from or job.init_from in described or os.path.isabs(job.init_from)
+
+
+def sized(job: Job, vocab_size: int = 1) -> Job:
+    """With `init_from`'s model. `vocab_size` stands in for a tokenizer's, which is not loaded."""
+    from trainer.resolve import resolve_architecture
+
+    return resolve_architecture(
+        job.replace({"model.vocab_size": job.model.vocab_size or vocab_size})
+    )
+
+
+def require_fit(job: Job, accelerator: Accelerator) -> None:
+    job = sized(job)
+    choose_layout(job, accelerator)
+    require_plausible_fit(job, accelerator)

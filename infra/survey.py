@@ -1,0 +1,191 @@
+"""A look at the project before anything is declared, with the checks that need the cloud."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from infra import credentials, documents, machines, sizing
+from infra.runtime import decisions, protocol
+from infra.stack import Stack, move_inputs
+from trainer.errors import UserError
+
+MOST_RAW_BYTES = 10**9
+DECLARED = "declared.json"  # in the control bucket: the nodes that reached Pulumi's state
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The defaults describe an empty project."""
+
+    bucket_exists: bool = False
+    other_buckets: tuple[str, ...] = ()  # in the project, and read by the job
+    foreign_buckets: tuple[str, ...] = ()  # read by the job, and not ours to grant access to
+    job_has_ended: bool = False
+    # The TPU nodes to declare, once there has been a pod. Until then, None: all of them.
+    own_nodes: tuple[str, ...] | None = None
+
+
+def survey(stack: Stack, uploads: Mapping[str, Any]) -> Survey:
+    """`stack` has been staged, and `uploads` are the objects that this `up` will add."""
+    with credentials.storage_client(stack.project) as client:
+        # Listing, unlike a look-up by name, cannot mistake a stranger's bucket for ours.
+        regions = {bucket.name: bucket.location.lower() for bucket in client.list_buckets()}
+        _check_bucket(stack, regions)
+        exists = stack.bucket in regions
+        if not stack.settings.pod:
+            return Survey(exists)
+        paths = _inputs(stack, uploads)
+        read = sorted({_bucket_of(path) for path in paths} - {stack.bucket})
+        for name in read:
+            _check_region(stack, name, regions.get(name) or _region_of(client, name))
+        _check_inputs(stack, paths, exists)
+        if not stack.sample:
+            _check_job(stack, exists, uploads)
+        ended = exists and _has_ended(stack)
+        return Survey(
+            bucket_exists=exists,
+            other_buckets=tuple(name for name in read if name in regions),
+            foreign_buckets=tuple(name for name in read if name not in regions),
+            job_has_ended=ended,
+            own_nodes=_own_nodes(stack, ended, stack.names.control_bucket in regions),
+        )
+
+
+def _check_bucket(stack: Stack, regions: Mapping[str, str]) -> None:
+    region = regions.get(stack.bucket)
+    if stack.settings.bucket:
+        if region is None:
+            raise UserError(
+                f"The project {stack.project} has no bucket {stack.bucket}. `pulumi stack output "
+                "bucket` names a stack's; without the bucket setting, this stack makes its own."
+            )
+        _check_region(stack, stack.bucket, region)
+    elif region not in (None, stack.region):
+        raise UserError(
+            f"This stack's bucket, gs://{stack.bucket}, is in {region}, and a bucket cannot move. "
+            f"Choose a zone in {region}, or make a new stack for {stack.zone} and copy the run."
+        )
+
+
+def _region_of(client: Any, bucket: str) -> str | None:
+    from google.api_core.exceptions import Forbidden, NotFound
+
+    try:
+        return client.get_bucket(bucket).location.lower()
+    except Forbidden:  # as for most public buckets
+        return None
+    except NotFound:
+        raise UserError(f"The job reads gs://{bucket}, and there is no such bucket.") from None
+
+
+def _check_region(stack: Stack, bucket: str, region: str | None) -> None:
+    if region != stack.region and not stack.settings.allow_other_regions:
+        raise UserError(
+            f"gs://{bucket} is in {region or 'a region that you may not look up'}, and the pod in "
+            f"{stack.region}: every byte between regions is billed. Copy what the job needs to "
+            "the stack's own bucket, or set allow_other_regions: true."
+        )
+
+
+def _inputs(stack: Stack, uploads: Mapping[str, Any]) -> list[str]:
+    """The paths that must be there already."""
+    paths: list[str] = []
+
+    def note(path: str) -> str:
+        paths.append(path)
+        return path
+
+    move_inputs(stack.job, stack.sample, note)
+    if stack.sample and not stack.sample.model:
+        paths.append(stack.run)
+    return [path for path in paths if not _is_coming(stack, path, uploads)]
+
+
+def _is_coming(stack: Stack, path: str, uploads: Mapping[str, Any]) -> bool:
+    folders = {"/".join(name.split("/")[:2]) for name in uploads}
+    return path.startswith(tuple(f"gs://{stack.bucket}/{folder}/" for folder in folders))
+
+
+def _check_inputs(stack: Stack, paths: list[str], bucket_exists: bool) -> None:
+    from trainer.data import files
+
+    raw = 0
+    for path in paths:
+        try:
+            if _bucket_of(path) == stack.bucket and not bucket_exists:
+                raise UserError(f"The job reads {path}, and that bucket does not exist yet.")
+            if path in stack.job.data.paths() and not stack.sample:
+                corpus = files.locate(path)
+                raw += 0 if corpus.prefixes else corpus.size
+            else:
+                files.expand(path)
+        except UserError as error:
+            raise UserError(
+                f"{error.message} Data comes before the pod: run `pulumi up` with pod: false, "
+                f"then `meshpod push --stack {stack.name} PATH`."
+            ) from None
+    if raw > MOST_RAW_BYTES:
+        raise UserError(
+            f"The job's data is {raw / 1e9:.1f} GB of raw files, which the pod would tokenize at "
+            f"${stack.dollars_per_hour:,.0f} an hour. Run `trainer prepare` here or on the control "
+            "VM, and name the prefix that it writes."
+        )
+
+
+def _check_job(stack: Stack, bucket_exists: bool, uploads: Mapping[str, Any]) -> None:
+    """What the trainer would refuse on the pod, as far as that needs no tokenizer or data."""
+    from trainer.runs import Run
+    from trainer.training import identity
+
+    run, job = Run(stack.run), stack.job
+    stored = identity.existing_description(run) if bucket_exists else None
+    if job.init_from and not sizing.is_known_offline(job):
+        # Uploaded weights were sized from the local files, and a gated model's token is the pod's.
+        on_hub = not job.init_from.startswith("gs://")
+        if _is_coming(stack, job.init_from, uploads) or (on_hub and stack.settings.secrets):
+            return
+        sizing.require_fit(job, stack.accelerator)
+    if stored:
+        earlier = run.job()
+        job = sizing.sized(job, earlier.model.vocab_size or 1)
+        was = identity.of_job(earlier, stored["batch"], "")
+        identity.require_same(run, was, identity.of_job(job, job.batch or stored["batch"], ""))
+
+
+def _has_ended(stack: Stack) -> bool:
+    from infra.runtime.records import Records
+
+    state, _ = Records(stack.bucket, stack.names.pod).state()
+    return decisions.has_ended(documents.job(stack, image=""), state)
+
+
+def _own_nodes(stack: Stack, ended: bool, is_deployed: bool) -> tuple[str, ...] | None:
+    """Pulumi creates the first pod, and then declares only the nodes that are still those.
+
+    The program cannot see whether a refresh or an interrupted `up` has left a node out of the
+    state, so declaring any other could collide with a live one, or rent a pod for nothing.
+    """
+    from infra.runtime.records import Objects
+
+    control = Objects(stack.names.control_bucket)
+    pod = control.load(protocol.Pod, protocol.POD)[0] if is_deployed else None
+    has_job = is_deployed and control.read(protocol.JOB)[0]
+    live = {}
+    if pod and pod.backend == "tpu":
+        from infra.runtime.tpu import TpuBackend
+
+        live = TpuBackend(pod).nodes()
+    if not live:
+        return () if ended or has_job else None
+    declared = json.loads(control.read(DECLARED)[0] or "{}").get("nodes", [])
+    ours = {protocol.CREATOR_LABEL: "pulumi", protocol.SPEC_LABEL: machines.fingerprint(stack)}
+    return tuple(
+        name
+        for name in declared
+        if name in live and ours.items() <= dict(live[name].labels).items()
+    )
+
+
+def _bucket_of(path: str) -> str:
+    return path.removeprefix("gs://").partition("/")[0]

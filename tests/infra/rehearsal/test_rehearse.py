@@ -1,0 +1,194 @@
+"""`meshpod rehearse`, and rehearsals of the real trainer."""
+
+import json
+import os
+import re
+import signal
+import ssl
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from infra.cli import main
+from infra.project import write_project
+from infra.rehearsal.cloud import Cloud
+from infra.rehearsal.machines import Hosting
+from infra.rehearsal.record import Record
+from infra.rehearsal.resources import IN_PLACE
+from infra.rehearsal.session import Session, placeholder_image
+from infra.rehearsal.shrink import shrink
+from infra.stack import CI_STACK, resolve
+from tests.infra.rehearsal.rig import require_pulumi
+from tests.processes import trainer
+from tests.stacks import PROJECT, ROOT, SHIPPED, job, stack, tool
+from trainer.errors import UserError
+from trainer.parallel.layout import choose_layout
+
+BASE = "localhost/meshpod-test-base"
+
+
+def run(*command, folder, seconds=1500):
+    """Ctrl-C lets a rehearsal clear up; its VMs go with it even after SIGKILL."""
+    require_pulumi()
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, *command], cwd=folder, **options) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            output, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors[-6000:]
+    return output, errors
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED.stacks() if name != CI_STACK])
+def test_a_shrunk_job_is_small_and_keeps_its_mesh(name, tmp_path):
+    real = resolve(name, SHIPPED.config(name) | {"project": PROJECT}, ROOT)
+    small = shrink(real, [], tmp_path).job
+    before, after = (choose_layout(each, real.accelerator) for each in (real.job, small))
+    assert (after.shape, after.dcn) == (before.shape, before.dcn)
+    assert small.model.width <= max(64, 2 * real.accelerator.devices) and small.steps <= 20
+
+
+def test_local_data_is_kept_and_all_that_is_replaced_is_named(tmp_path):
+    (tmp_path / "own.txt").write_text("text")
+    remote = stack(job=job("gs://elsewhere/c4", init_from="openai-community/gpt2"))
+    notes = " ".join(shrink(remote, [], tmp_path).notes)
+    assert "gs://elsewhere/c4" in notes and "openai-community/gpt2" in notes
+    for shrunk in (
+        shrink(stack(root=tmp_path, job=job("own.txt")), [], tmp_path),
+        shrink(stack(), [f"data.train={tmp_path}/own.txt"], tmp_path),
+    ):
+        assert shrunk.job.data.train == (str(tmp_path / "own.txt"),) and len(shrunk.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "mend"),
+    [
+        (["-s", "v3-100"], "v3-128"),
+        (["-s", "../v3-8"], "not a stack's name"),
+        (["-s", "v3-8", "stesp=3"], "Did you mean steps"),
+        (["-s", "v3-8", "batch=3"], "Use batch=8"),
+        (["-s", "v3-8", "data.train=missing.txt"], "missing.txt. Name a file"),
+        (["-s", "v5p-12288"], "Rehearse a smaller stack"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_made(words, mend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, ["rehearse", *words])
+    assert result.exit_code == 2 and mend in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_record_displaces_neither_a_strangers_folder_nor_a_running_rehearsal(tmp_path):
+    (tmp_path / "mine/bucket").mkdir(parents=True)
+    with Cloud(tmp_path, PROJECT) as cloud, Record(tmp_path / "live", "v3-8").recording(cloud, {}):
+        for name, reason in [("mine", "in the way"), ("live", "is running")]:
+            recording = Record(tmp_path / name, "v3-8").recording(cloud, {})
+            with pytest.raises(UserError, match=reason), recording:
+                pass
+    assert (tmp_path / "mine/bucket").exists()
+
+
+def test_the_manual_lists_what_changes_in_place():
+    rows = re.findall(
+        r"^\| `(\w+\.\w+)` \| (.*) \|$", (ROOT / "docs/rehearsal.md").read_text(), re.M
+    )
+    assert {kind: set(re.findall(r"`(\w+)`", fields)) for kind, fields in rows} == IN_PLACE
+
+
+@pytest.fixture
+def base_image(tmp_path, monkeypatch):
+    """A Debian with Python, made here since no image can be counted on to be pulled."""
+    for name in ("podman", "runc", "mmdebstrap", "docker-registry", "curl"):
+        tool(name)
+    (tmp_path / "containers.conf").write_text(
+        '[containers]\ndefault_ulimits = ["nofile=16384:16384", "nproc=8192:8192"]\n'
+        '[engine]\nruntime = "runc"\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n'
+    )
+    monkeypatch.setenv("CONTAINERS_CONF", str(tmp_path / "containers.conf"))
+    if subprocess.run(["podman", "image", "exists", BASE], timeout=120).returncode:
+        trusted, archive = ssl.get_default_verify_paths().cafile, tmp_path / "base.tar"
+        packages = "--include=python3,python3-venv,ca-certificates"
+        hook = f"--customize-hook=upload {trusted} /trusted.pem"
+        make = ["mmdebstrap", "--variant=apt", packages, hook, "bookworm", archive]
+        subprocess.run(make, check=True, timeout=900)
+        load = ["podman", "import", "--change=ENV=PIP_CERT=/trusted.pem", archive, BASE]
+        subprocess.run(load, check=True, timeout=600)
+        archive.unlink()
+    return BASE
+
+
+@pytest.mark.slow
+def test_the_real_image_trains_in_containers_and_one_process_resumes(base_image, tmp_path):
+    index = {key: os.environ[key] for key in ["PIP_INDEX_URL"] if key in os.environ}
+    write_project(tmp_path, "v4-16", {"build": {"base": base_image, "args": index}})
+    words = ["rehearse", "--stack", "v4-16", "--containers", "steps=6", "mesh=null", "mesh.fsdp=-1"]
+    output, errors = run("-m", "infra.cli", *words, folder=tmp_path)
+    assert "Checkpoint 6 has shards from 2 of 2 hosts" in output
+    assert "Stood in for" in errors
+    record = tmp_path / "rehearsals/v4-16"
+    assert any(record.glob("logs/*-control.*/controller.log"))
+
+    [folder], [text] = record.glob("bucket/runs/*"), record.glob("bucket/uploads/*/*.txt")
+    (tmp_path / "job.json").write_text(
+        json.dumps(json.loads((folder / "run.json").read_text())["job"])
+    )
+    changes = [f"output={folder}", f"data.train={text}", "compilation_cache=null", "mesh=null"]
+    trainer("run", tmp_path / "job.json", *changes, "steps=8")
+    summary = json.loads(trainer("inspect", folder, "--json").stdout)
+    assert [start["step"] for start in summary["starts"]] == [0, 6]
+    assert summary["metrics"][-1]["loss"] < summary["metrics"][0]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("v4-8", {"slices": 2, "provisioning": "spot"}),
+        ("tpu7x-16", {"provisioning": "flex-start"}),
+        ("a100-16", {"provisioning": "spot"}),
+    ],
+)
+def test_each_kind_of_pod_reaches_a_checkpoint_through_a_preemption(name, settings, tmp_path):
+    require_pulumi()
+    hosting = Hosting(devices=1, variables={"TRAINER_DEVICES": "2"})  # the fewest, for speed
+    with Cloud(tmp_path, PROJECT, hosting, tick=0.5) as cloud:
+        config = settings | {"job": job(output="run", steps=10**6, checkpoint={"every": 10})}
+        deployed = Session(cloud, name, config)
+        deployed.up(image=placeholder_image(deployed.place))
+
+        def saved():
+            names = [n for n in deployed.objects("run/checkpoints/") if "/complete.json" in n]
+            return max((int(name.split("/")[2]) for name in names), default=0)
+
+        deployed.wait(saved)
+        deployed.preempt(index=deployed.place.accelerator.slices - 1)
+        deployed.wait(lambda: deployed.state().account.attempts > 1)
+        before = saved()
+        deployed.wait(lambda: saved() > before)
+        resumed = deployed.wait(lambda: re.search(r"Resuming from step (\d+)", deployed.log()))
+        assert int(resumed[1]) == before
+        assert deployed.state().account.preemptions == 1
+        deployed.engine.destroy()
+        assert (cloud.billed(), cloud.iam.refusals) == ([], [])
+
+
+@pytest.mark.slow
+def test_a_selection_of_faults_changes_no_weight(tmp_path):
+    faults = ["--stacks=spot", "--faults=preemption-with-notice,kill-in-save"]
+    output, _ = run(ROOT / "benchmarks/faults.py", *faults, folder=tmp_path)
+    assert "5 faults" in output and re.search(r"spot: ([1-9]\d*) of \1 checkpoints", output)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_a_falling_loss_and_leaves_the_run(tmp_path):
+    output, _ = run("-m", "infra.rehearsal.demo", "steps=6", "log_every=1", folder=tmp_path)
+    first, last = map(float, re.findall(r"Step \d+: loss (\S+)", output))
+    assert last < first and "ocdbt.process_1" in output
+    assert (tmp_path / re.search(r"The run is in (.*)", output)[1] / "run.json").exists()
+    assert (tmp_path / output.splitlines()[-1]).suffix == ".html"
