@@ -1,0 +1,57 @@
+"""Does the automatic layout fit? Asks the TPU compiler, and prints the table of docs/scale.md.
+
+python benchmarks/fit_table.py [--models 345M,6B] [--pods v3-128]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+
+# Mesh, microbatch and remat are left to the trainer. Validation needs less than a step.
+FREE = ["batch=512", "mesh=null", "remat=null", "eval.every=0"]
+MODELS = {"345M": "gpt2-345m", "1.3B": "pax-1b", "6B": "gptj-6b", "20B": "pax-20b"}
+PODS = ["v3-128", "v4-128", "v5litepod-256", "v6e-256"]
+
+
+def row(model, pod):
+    command = [sys.executable, "-m", "trainer", "check", MODELS[model], *FREE]
+    began = time.monotonic()
+    done = subprocess.run(
+        [*command, "--accelerator", pod, "--json"], capture_output=True, text=True
+    )
+    if not done.stdout:
+        sys.exit(done.stderr)
+    print(f"{model} on {pod}: {time.monotonic() - began:.0f} s", file=sys.stderr)
+    facts = json.loads(done.stdout)
+    mesh = " x ".join(str(facts["mesh"][axis]) for axis in ("replica", "fsdp", "tensor"))
+    return [
+        model,
+        pod,
+        mesh + (" *" if facts["shard_over_replicas"] else ""),
+        f"{facts['microbatches']} x {facts['microbatch']}",
+        facts["remat"],
+        f"{facts['bytes_per_device'] / 2**30:.1f} of {facts['device_bytes'] / 2**30:.0f}",
+        f"{(facts['compiled_flops'] or 0) / facts['model_flops']:.2f}",
+        f"{sum((facts['collective_bytes'] or {}).values()) / 2**30:.1f}",
+        "yes" if facts["fits"] else "NO",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", default=",".join(MODELS))
+    parser.add_argument("--pods", default=",".join(PODS))
+    arguments = parser.parse_args()
+    columns = (
+        "Model|Pod|replica x fsdp x tensor|Microbatches|Remat|GiB a device|Products|GiB sent|Fits"
+    )
+    print(f"| {columns.replace('|', ' | ')} |\n{'|---' * (columns.count('|') + 1)}|")
+    for model in arguments.models.split(","):
+        for pod in arguments.pods.split(","):
+            print(f"| {' | '.join(row(model, pod))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
