@@ -1,0 +1,88 @@
+"""The manual agrees with the code. `python -m tests.test_docs` rewrites the table of job keys."""
+
+import json
+import re
+import shlex
+import typing
+
+import click
+import pytest
+import yaml
+
+from infra import cli as meshpod_cli
+from infra.project import NAME, bare_keys
+from infra.stack import place
+from tests.manual import PAGES, ROOT, blocks
+from trainer import cli as trainer_cli
+from trainer import jobfile
+from trainer.config import Job, load_job
+from trainer.schema import Section, dotted_keys
+
+JOB_KEYS = ROOT / "docs/job-keys.md"
+TABLE_HEAD = "| Key | Default | Meaning |\n|---|---|---|\n"
+
+
+def field_of(key):
+    section = Job
+    for name in key.split("."):
+        field = section.model_fields[name]
+        kinds = typing.get_args(field.annotation) or (field.annotation,)
+        section = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+    return field
+
+
+def job_keys_table():
+    rows = []
+    for key in dotted_keys(Job):
+        field = field_of(key)
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        words = [w for k in kinds if typing.get_origin(k) is typing.Literal for w in k.__args__]
+        choices = f" One of {', '.join(f'`{word}`' for word in words)}." if words else ""
+        unset = field.is_required() or field.default in (None, ())
+        default = "" if unset else f"`{json.dumps(field.default).strip(chr(34))}`"
+        rows.append(f"| `{key}` | {default} | {field.description}{choices} |\n")
+    return TABLE_HEAD + "".join(rows)
+
+
+def test_every_job_key_is_described():
+    assert all(field_of(key).description for key in dotted_keys(Job))
+    assert JOB_KEYS.read_text().endswith(job_keys_table())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_keys_and_links_exist(page):
+    text = page.read_text()
+    sections = "model|mesh|optimizer|data|checkpoint|eval|profile"
+    named = set(re.findall(rf"(?<![\w/.-])(?:{sections})\.[a-z_.]*[a-z0-9](?=[`=])", text))
+    known = {*dotted_keys(Job), *(key.rpartition(".")[0] for key in dotted_keys(Job))}
+    assert {key for key in named - known if not key.endswith(("safetensors", "json"))} == set()
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_jobs_are_accepted(page):
+    """The guides are also run, in test_guides.py."""
+    groups = {"trainer": trainer_cli.main, "meshpod": meshpod_cli.main}
+    for language, file, text in blocks(page):
+        if language == "yaml":
+            values = yaml.safe_load(text)
+            if "config" in values:
+                stack = file.rpartition("Pulumi.")[2].removesuffix(".yaml")
+                values = place(
+                    stack, bare_keys(values["config"], NAME) | {"project": "example"}
+                ).settings.job
+            if isinstance(values, dict) and "base" in values:
+                load_job(values)
+        for line in re.findall(
+            r"^(?:srun )?((?:trainer|meshpod) .*)", text.replace("\\\n", ""), re.M
+        ):
+            program, name, *words = shlex.split(line, comments=True)
+            command = groups[program].get_command(click.Context(groups[program]), name)
+            given = command.make_context(name, words).params
+            if given.get("job") in jobfile.recipes():
+                load_job(given["job"], given["overrides"])
+
+
+if __name__ == "__main__":
+    JOB_KEYS.write_text(JOB_KEYS.read_text().partition(TABLE_HEAD)[0] + job_keys_table())

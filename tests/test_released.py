@@ -1,0 +1,84 @@
+"""The promises to users: what a release offered and stored still works.
+
+tests/released/ holds a folder for each format. Add to it, and never rewrite what is there.
+`python -m tests.test_released` adds today's commands, keys and resources to interface.json.
+"""
+
+import json
+import shutil
+
+import click
+import pytest
+
+from infra import cli as meshpod_cli
+from infra import program
+from infra.components import Component
+from infra.planning import offline
+from infra.settings import CiSettings, Settings
+from tests.processes import ROOT, trainer
+from tests.stacks import SHIPPED
+from trainer import cli as trainer_cli
+from trainer import jobfile
+from trainer.config import Job
+from trainer.runs import Run
+from trainer.schema import dotted_keys
+
+RELEASED = ROOT / "tests/released"
+INTERFACE = RELEASED / "interface.json"
+FORMATS = sorted(RELEASED.glob("format-*"))
+
+
+def commands():
+    for name, group in {"trainer": trainer_cli.main, "meshpod": meshpod_cli.main}.items():
+        context = click.Context(group)
+        for verb in group.list_commands(context):
+            yield f"{name} {verb}"
+            for option in group.get_command(context, verb).params:
+                flags = option.opts + option.secondary_opts
+                yield from (f"{name} {verb} {flag}" for flag in flags if flag[0] == "-")
+
+
+def stack_facts(name, monkeypatch):
+    """A resource that takes another name, in Pulumi or in the cloud, would be replaced."""
+    outputs, declare = {}, program.declare
+    monkeypatch.setattr(program, "declare", lambda *given: outputs.update(declare(*given)))
+    plan = offline.plan(SHIPPED, name)
+    yield f"{name} pod {plan['pod']}"
+    yield from (f"output {key}" for key in outputs)
+    for resource in plan["resources"]:
+        if resource["type"].endswith((":Bucket", ":V2Vm", ":InstanceGroupManager", ":Resource")):
+            yield f"{name} {resource['type']} {resource['name']} {resource['inputs'].get('name')}"
+
+
+def interface():
+    found = {*commands(), *(f"recipe {name}" for name in jobfile.recipes())}
+    for kind, section in {"job": Job, "stack": Settings, "ci": CiSettings}.items():
+        found |= {f"{kind} {key}" for key in dotted_keys(section)}
+    # A component's class is part of the name of every resource in it.
+    found |= {f"component {kind.__name__}" for kind in Component.__subclasses__()}
+    for name in ("v3-128", "v6e-16x2", "a100-128"):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            found |= set(stack_facts(name, monkeypatch))
+    return found
+
+
+def test_nothing_that_was_released_has_gone():
+    assert set(json.loads(INTERFACE.read_text())) - interface() == set()
+
+
+@pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)
+def test_a_stored_run_goes_on_over_its_data_as_it_would_have(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    run, expected = Run(tmp_path / "run"), json.loads((stored / "expected.json").read_text())
+    (tmp_path / "job.json").write_text(json.dumps(run.description()["job"]))
+    paths = f"output={run.folder}", f"data.train={tmp_path / 'corpus'}"
+    trainer("run", tmp_path / "job.json", *paths, f"steps={len(expected['losses'])}")
+    summary = run.summary()
+    assert [start["step"] for start in summary["starts"]] == [0, expected["stored_step"]]
+    losses = [row["loss"] for row in summary["metrics"]]
+    assert losses == pytest.approx(expected["losses"], abs=1e-4)
+
+
+if __name__ == "__main__":
+    known = json.loads(INTERFACE.read_text()) if INTERFACE.exists() else []
+    INTERFACE.write_text(json.dumps(sorted({*known, *interface()}), indent=0) + "\n")
