@@ -65,7 +65,8 @@ def _config(stack: Stack) -> dict[str, object]:
         "data.cache": job.data.cache and _kept(stack, job.data.cache),
         "checkpoint.minutes": job.checkpoint.minutes or _CHECKPOINT_MINUTES,
     }
-    return job.replace(changes).to_dict()
+    # A key that a later release adds must not make finished work look new, or an older image fail.
+    return job.replace(changes).without_defaults()
 
 
 def samples_file(stack: Stack, sample: Sample) -> str:

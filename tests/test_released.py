@@ -11,12 +11,12 @@ import click
 import pytest
 
 from infra import cli as meshpod_cli
-from infra import program
+from infra import documents, program
 from infra.components import Component
 from infra.planning import offline
 from infra.settings import CiSettings, Settings
 from tests.processes import ROOT, trainer
-from tests.stacks import SHIPPED
+from tests.stacks import SHIPPED, stack
 from trainer import cli as trainer_cli
 from trainer import jobfile
 from trainer.config import Job
@@ -64,6 +64,14 @@ def interface():
 
 def test_nothing_that_was_released_has_gone():
     assert set(json.loads(INTERFACE.read_text())) - interface() == set()
+
+
+def test_finished_work_keeps_its_name():
+    """Or the first `up` after an upgrade would rent a pod for every finished job."""
+    job = {"steps": 9, "batch": 8, "output": "runs/a", "data": {"train": "synthetic"}}
+    stacks = stack(job=job), stack(job=job, sample={"prompt": "Once"})
+    names = [documents.job(each, "image").work for each in stacks]
+    assert names == ["bd4ddd31d6162620", "645bf83709ce1f01"]
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)

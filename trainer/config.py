@@ -1,5 +1,6 @@
 """A job: everything that `trainer run` is told."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +16,7 @@ from pydantic import (
 
 from trainer import jobfile
 from trainer.data.config import DataConfig
+from trainer.errors import UserError
 from trainer.models.config import ModelConfig, Rate
 from trainer.schema import Section, validate
 
@@ -211,6 +213,17 @@ class Job(Section):
     def to_dict(self) -> dict[str, Any]:
         """JSON that `load_job` takes back."""
         return self.model_dump(mode="json", exclude_none=True)
+
+    def without_defaults(self) -> dict[str, Any]:
+        """As `to_dict`, but the same in a later release that has more keys."""
+        whole = self.to_dict()
+        kept = dict(jobfile.flatten(whole))
+        for key in list(kept):  # one by one, since a model's family has defaults of its own
+            others = {name: value for name, value in kept.items() if name != key}
+            with contextlib.suppress(UserError):
+                if load_job(others).to_dict() == whole:
+                    kept = others
+        return jobfile.merge({}, kept)
 
     def replace(self, changes: Mapping[str, Any]) -> "Job":
         """A copy with these dotted keys changed. None restores a key's default."""

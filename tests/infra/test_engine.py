@@ -16,6 +16,7 @@ from infra.rehearsal.engine import Engine, EngineError
 from infra.runtime import protocol
 from infra.setup import state
 from tests.stacks import IMAGE, PROJECT, ROOT, SHIPPED, job, plan, stack, tool
+from trainer.config import load_job
 
 VALIDATOR = ROOT.parent / "shared/tools/validate-stack"
 
@@ -57,8 +58,8 @@ def test_a_stack_goes_up_stays_put_and_leaves_its_bucket(cloud, tmp_path):
     engine = configured(cloud, "v3-8", job=work, max_hours=0.5, members=["user:a@example.org"])
     engine.up("--policy-pack", "policy")
     deployed = deployed_job(cloud, "v3-8")
-    expected = stack(job=work).job.to_dict()
-    assert (deployed.config["optimizer"], deployed.max_hours) == (expected["optimizer"], 0.5)
+    assert load_job(deployed.config).optimizer == stack(job=work).job.optimizer
+    assert deployed.max_hours == 0.5
     assert engine.outputs()["run"] == deployed.run == stack(job=work).run
     assert changes(engine.preview()) == {}
 

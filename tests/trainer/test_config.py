@@ -11,8 +11,15 @@ from trainer.errors import UserError
 @pytest.mark.parametrize("recipe", jobfile.recipes())
 def test_a_recipe_survives_being_stored(recipe, tmp_path):
     job = load_job(recipe, ["output=runs/\U0001f600 1e3"])
-    (tmp_path / "job.json").write_text(json.dumps(job.to_dict()))
-    assert load_job(str(tmp_path / "job.json")) == job
+    for values in (job.to_dict(), job.without_defaults()):
+        (tmp_path / "job.json").write_text(json.dumps(values))
+        assert load_job(str(tmp_path / "job.json")) == job
+
+
+def test_only_what_differs_from_the_familys_defaults_is_kept():
+    model = {"family": "llama", "activation": "gelu_tanh", "tied_head": True}
+    job = load_job({"steps": 1, "batch": 2, "model": model}, ["seed=0", "model.mlp_bias=false"])
+    assert job.without_defaults() == {"steps": 1, "batch": 2, "model": model}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

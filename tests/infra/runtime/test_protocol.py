@@ -22,10 +22,6 @@ def test_a_newer_format_is_refused_with_the_mend():
         protocol.loads(protocol.State, '{"format": 2}')
 
 
-def test_the_name_of_finished_work_never_changes():
-    assert JOB.work == "d15bac06bb527edf"  # or an upgrade would rent a pod for every finished job
-
-
 def test_the_agent_is_whole_and_needs_only_the_standard_library(tmp_path):
     for name, source in json.loads(boot.agent_object())["files"].items():
         ast.parse(source, feature_version=(3, 10))
