@@ -2,16 +2,15 @@
 
 import os
 
-from trainer import jobfile
 from trainer.config import Job
 from trainer.hardware import Accelerator
+from trainer.jobfile import recipe_for
 from trainer.parallel.layout import choose_layout, require_plausible_fit
 
 
 def is_known_offline(job: Job) -> bool:
     """False if the model's size must be read from a bucket or from the Hub."""
-    described = {jobfile.read(recipe).get("init_from") for recipe in jobfile.recipes()}
-    return not job.init_from or job.init_from in described or os.path.isabs(job.init_from)
+    return not job.init_from or os.path.isabs(job.init_from) or bool(recipe_for(job.init_from))
 
 
 def sized(job: Job, vocab_size: int = 1) -> Job:

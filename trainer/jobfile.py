@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -28,6 +29,11 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
 
 
+def recipe_for(model: str) -> str | None:
+    """A recipe that starts from this published model, and so states its sizes."""
+    return next((name for name in recipes() if read(name).get("init_from") == model), None)
+
+
 def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str, Any]:
     """The nested values of `job`, laid over those of its `base`."""
     if isinstance(job, str):
@@ -39,8 +45,13 @@ def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str
     if base is None:
         return merge({}, values)
     base = str(base)
-    if isinstance(job, str) and base not in recipes() and "://" not in base:
-        base = posixpath.join(posixpath.dirname(job), base.removeprefix("./"))
+    if (
+        isinstance(job, str)
+        and base not in recipes()
+        and "://" not in base
+        and not os.path.isabs(base)
+    ):
+        base = posixpath.join(os.path.dirname(job), base.removeprefix("./"))
     return merge(read(base, _chain), values)
 
 
@@ -99,7 +110,7 @@ def _read_file(job: str) -> Mapping[str, Any]:
 
         found = storage.read(storage.path(job))
         if found is None:
-            nearest = suggestion(posixpath.basename(job), recipes())
+            nearest = suggestion(os.path.basename(job), recipes())
             raise UserError(f"{job} is neither a file nor a recipe. {nearest}")
         content = found
     try:

@@ -88,7 +88,5 @@ def _tokenizer_of(source: Source, job: Job) -> str:
 
 
 def _from_recipes(name: str) -> ModelConfig | None:
-    recipes = [
-        recipe for recipe in jobfile.recipes() if jobfile.read(recipe).get("init_from") == name
-    ]
-    return load_job(recipes[0]).model if recipes and is_hub_id(name) else None
+    recipe = jobfile.recipe_for(name)
+    return load_job(recipe).model if recipe and is_hub_id(name) else None

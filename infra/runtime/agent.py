@@ -3,7 +3,6 @@ reports. It keeps to the standard library of Python 3.10.
 """
 
 import collections
-import contextlib
 import dataclasses
 import signal
 import socket
@@ -11,10 +10,10 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
 
 from infra.runtime import container, protocol, vm
 from infra.runtime.protocol import Attempt, Folder, Host, Job, State
+from infra.runtime.survival import surviving
 
 REPORT_TICKS = 3
 SAVE_TICKS = 120  # from asking the trainer to stop until killing it
@@ -59,12 +58,12 @@ class Agent:
         """Returns when a new image calls for a new agent, which host.sh then fetches."""
         signal.signal(signal.SIGTERM, lambda *_: self._leave("the host is shutting down"))
         threading.Thread(target=self._watch_for_preemption, daemon=True).start()
-        with self._surviving():
+        with surviving():
             container.remove()
         while not self._is_outdated():
             # Each on its own: a bucket that is away must not keep the container from its signal.
             for step in (self._read_orders, self._prepare, self._obey, self._report):
-                with self._surviving():
+                with surviving(protocol.NewerFormat):  # host.sh fetches the agent that reads it
                     step()
             time.sleep(self._tick)
 
@@ -146,7 +145,7 @@ class Agent:
         now, folder = time.time(), Folder(job.pod)
         if self._host == self._reported and now - self._host.updated < REPORT_TICKS * self._tick:
             return
-        with self._surviving():  # the log goes first, so that it is whole once an exit is known
+        with surviving():  # the log goes first, so that it is whole once an exit is known
             self._send_log(job.bucket, folder)
         if self._container:
             self._update(output_bytes=self._container.output_bytes)
@@ -167,7 +166,7 @@ class Agent:
     def _watch_for_preemption(self) -> None:
         while not self._leaving:
             time.sleep(self._tick / 5 + 0.1)
-            with self._surviving():
+            with surviving():
                 if vm.metadata("preempted") == "TRUE":
                     self._leave("the host is being preempted")
                     if running := self._container:  # at once: there are 30 seconds at best
@@ -183,15 +182,6 @@ class Agent:
     def _say(self, message: str) -> None:
         print(message, file=sys.stderr)
         self._unsent.append(f"agent: {message}\n")
-
-    @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except protocol.NewerFormat:
-            raise  # host.sh fetches the agent that reads it
-        except Exception as error:
-            print(f"{type(error).__name__}: {error}", file=sys.stderr)
 
 
 def _free_port() -> int:

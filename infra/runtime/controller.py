@@ -1,10 +1,8 @@
 """The controller, on the control VM: observe, decide, record, act, and again."""
 
-import contextlib
 import dataclasses
 import sys
 import time
-from collections.abc import Iterator
 
 from google.api_core.exceptions import BadRequest, GoogleAPICallError
 
@@ -12,6 +10,7 @@ from infra.runtime import pods, protocol
 from infra.runtime.decisions import decide
 from infra.runtime.protocol import Host, Job, Pod, Slice, State
 from infra.runtime.records import Objects, Records
+from infra.runtime.survival import surviving
 from infra.runtime.turn import Observation, Turn
 
 # With its buckets out of reach for this long, no limit holds and no checkpoint can be saved.
@@ -107,23 +106,15 @@ def _is_gone(host: Host, state: State) -> bool:
 def main(control_bucket: str) -> None:
     control, controller = Objects(control_bucket), None
     while True:
-        with _surviving():
+        with surviving():
             # Without a specification, the last one is still watched: it may have left a node.
             pod = control.load(Pod, protocol.POD)[0]
             if pod and not (controller and controller.pod == pod):
                 controller = Controller(control, pod)
-        with _surviving():
+        with surviving():  # nothing is decided on half an observation
             if controller:
                 controller.take_turn()
         time.sleep(protocol.tick_seconds())
-
-
-@contextlib.contextmanager
-def _surviving() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # nothing is decided on half an observation
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":
