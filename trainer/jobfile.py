@@ -45,12 +45,8 @@ def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str
     if base is None:
         return merge({}, values)
     base = str(base)
-    if (
-        isinstance(job, str)
-        and base not in recipes()
-        and "://" not in base
-        and not os.path.isabs(base)
-    ):
+    is_relative = base not in recipes() and "://" not in base and not os.path.isabs(base)
+    if isinstance(job, str) and is_relative:
         base = posixpath.join(os.path.dirname(job), base.removeprefix("./"))
     return merge(read(base, _chain), values)
 

@@ -5,6 +5,7 @@ divides the bubble by R. Microbatches enter in groups of one for each stage, and
 its rounds before the next enters, so nothing waits in a buffer.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +24,33 @@ _STREAM = ("rows", "sequence", None)
 
 def running_order(stacked: jax.Array, layout: Layout) -> jax.Array:
     """Reorder layers so that those of each stage are contiguous, as their sharding needs."""
-    return _swap(stacked, layout.rounds, layout.stage)
+    if layout.rounds == 1:
+        return stacked
+    runs = stacked.reshape(layout.rounds, layout.stage, -1, *stacked.shape[1:])
+    return runs.swapaxes(0, 1).reshape(stacked.shape)
 
 
-def stored_order(stacked: jax.Array, layout: Layout) -> jax.Array:
-    return _swap(stacked, layout.stage, layout.rounds)
+def trade_layers(held: jax.Array, layout: Layout, to_running: bool) -> jax.Array:
+    """Within a `shard_map`: a stage's layers in stored order for those in running order, or back.
+
+    Left to XLA, every stage would gather all layers. Here each run of layers travels once.
+    """
+    stages, rounds = layout.stage, layout.rounds
+    runs = np.arange(stages * rounds)
+    stored, running = np.divmod(runs, rounds), np.divmod(runs, stages)[::-1]
+    (source, old_slot), (target, new_slot) = (stored, running) if to_running else (running, stored)
+    # No two runs of one turn leave the same stage or reach the same stage.
+    turns = (runs + runs // math.lcm(stages, rounds)) % rounds
+    here = jax.lax.axis_index("stage")
+    old = held.reshape(rounds, -1, *held.shape[1:])
+    new = jnp.zeros_like(old)
+    for turn in range(rounds):
+        now = turns == turn
+        leaving = jnp.asarray(old_slot[now][np.argsort(source[now])])[here]
+        arriving = jnp.asarray(new_slot[now][np.argsort(target[now])])[here]
+        routes = list(zip(source[now].tolist(), target[now].tolist(), strict=True))
+        new = new.at[arriving].set(jax.lax.ppermute(old[leaving], "stage", routes))
+    return new.reshape(held.shape)
 
 
 def run_pipeline(
@@ -75,11 +98,3 @@ def schedule(stages: int, rounds: int, microbatches: int) -> tuple[np.ndarray, n
     turn = np.clip(np.arange(ticks)[:, None] - np.arange(stages), 0, microbatches * rounds - 1)
     group, within = np.divmod(turn, stages * rounds)
     return group * stages + within % stages, within // stages
-
-
-def _swap(stacked: jax.Array, outer: int, inner: int) -> jax.Array:
-    if 1 in (outer, inner):
-        return stacked
-    return (
-        stacked.reshape(outer, inner, -1, *stacked.shape[1:]).swapaxes(0, 1).reshape(stacked.shape)
-    )

@@ -73,17 +73,6 @@ class Rules:
                 spec[dimension] += ("replica",)
         return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
 
-    def whole_along_layers(self, like: Any) -> NamedSharding:
-        """An array's sharding, with the stages splitting another dimension where one divides."""
-        spec = [(names,) if isinstance(names, str) else names or () for names in like.sharding.spec]
-        if spec[:1] == [("stage",)]:
-            spec[0] = ()
-            for dimension in range(1, len(spec)):
-                if like.shape[dimension] % self.parts((*spec[dimension], "stage")) == 0:
-                    spec[dimension] += ("stage",)
-                    break
-        return NamedSharding(self.mesh, PartitionSpec(*(names or None for names in spec)))
-
     def parts(self, mesh_axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[name] for name in mesh_axes)
 

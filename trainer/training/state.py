@@ -17,8 +17,6 @@ from trainer.training import optimizer
 
 INITIAL_LOSS_SCALE = 2.0**16
 
-Order = Callable[[jax.Array, Layout], jax.Array]
-
 
 class State(TypedDict):
     weights: Weights
@@ -71,10 +69,10 @@ class StatePlan:
         return self.from_stored(begin(weights))
 
     def to_stored(self, state: State) -> State:
-        return self._reorder(state, pipeline.stored_order)
+        return self._reorder(state, to_running=False)
 
     def from_stored(self, state: State) -> State:
-        return self._reorder(state, pipeline.running_order)
+        return self._reorder(state, to_running=True)
 
     def _around(self, weights: Weights) -> State:
         stacked = self.architecture.is_stacked
@@ -90,16 +88,14 @@ class StatePlan:
             steps_at_scale=jnp.int32(0),
         )
 
-    def _reorder(self, state: State, order: Order) -> State:
+    def _reorder(self, state: State, to_running: bool) -> State:
         if self.rules.layout.rounds == 1:
             return state
 
         def move(path: Any, array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
             if len(path) == 1 or not self.architecture.is_stacked(path[1].key):
                 return array
-            # XLA would gather all layers on every stage to exchange them.
-            apart = self.rules.whole_along_layers(like)
-            moved = _exchange(order, self.rules.layout, apart, like.sharding)(array)
+            moved = _exchange(self.rules.layout, to_running, like.sharding)(array)
             # One at a time: side by side, exchanges between CPU processes can deadlock.
             return jax.block_until_ready(moved)
 
@@ -108,12 +104,14 @@ class StatePlan:
 
 @functools.cache
 def _exchange(
-    order: Order, layout: Layout, apart: jax.NamedSharding, home: jax.NamedSharding
+    layout: Layout, to_running: bool, home: jax.NamedSharding
 ) -> Callable[[jax.Array], jax.Array]:
+    @jax.shard_map(mesh=home.mesh, in_specs=home.spec, out_specs=home.spec)
+    def trade(held: jax.Array) -> jax.Array:
+        return pipeline.trade_layers(held, layout, to_running)
+
     def exchange(array: jax.Array) -> jax.Array:
-        array = jax.device_put(array, home.with_memory_kind("device"))
-        array = order(jax.lax.with_sharding_constraint(array, apart), layout)
-        return jax.lax.with_sharding_constraint(array, apart)
+        return trade(jax.device_put(array, home.with_memory_kind("device")))
 
     return jax.jit(exchange, out_shardings=home)
 
