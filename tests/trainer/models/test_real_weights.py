@@ -1,21 +1,25 @@
 """Published models give transformers' logits and its greedy text."""
 
+import dataclasses
 import pydoc_data.topics
 
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import transformers
 
-from tests.references import imported, logit_pairs, padded_batch, session, their_greedy
+from tests.references import imported, logit_error, logit_pairs, padded_batch, session, their_greedy
 from trainer.data.tokenizers import load_tokenizer
 from trainer.inference.options import Sampling
 from trainer.inference.sampling import sample
 
 pytestmark = pytest.mark.slow
 
+GPT2 = "openai-community/gpt2"
 CAUSAL, T5 = transformers.AutoModelForCausalLM, transformers.T5ForConditionalGeneration
 MODELS = {
-    "openai-community/gpt2": (CAUSAL, "sequence_length=1024"),
+    GPT2: (CAUSAL, "sequence_length=1024"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": (CAUSAL, "sequence_length=1024"),
     "google-t5/t5-small": (T5, "input_length=512 sequence_length=256"),
     "google/flan-t5-small": (T5, "input_length=512 sequence_length=256"),
@@ -24,6 +28,7 @@ MODELS = {
         "sequence_length=512",
     ),
 }
+TEXT = pydoc_data.topics.topics["execmodel"]
 PROMPTS = ["translate English to German: The house is wonderful, and so is the garden.", "Once"]
 
 
@@ -32,14 +37,11 @@ def test_logits_and_greedy_text(name):
     model_class, lengths = MODELS[name]
     model, tokenizer = model_class.from_pretrained(name, dtype=torch.float32), load_tokenizer(name)
     program, weights = imported(name, "batch=2", *lengths.split())
-    text = tokenizer.encode(pydoc_data.topics.topics["execmodel"])
-    for ours, theirs in logit_pairs(program, weights, model, padded_batch(program, text)):
-        errors = (ours - theirs).abs().amax(1)
-        most, largest = errors.quantile(0.95), errors.max()
-        print(f"{name}: {largest:.1e} at worst, {most:.1e} at 95% of the positions")
-        # At a few positions GPT-2 magnifies rounding: there, transformers' own float32 is 1.5e-3
-        # from its float64, and the figure moves with the CPU.
-        assert most < 1e-3 and largest < (2e-2 if name.endswith("gpt2") else 1e-3)
+    # GPT-2 takes random ids here, and text in the test below.
+    batch = padded_batch(program, None if name == GPT2 else tokenizer.encode(TEXT))
+    error = logit_error(program, weights, model, batch)
+    print(f"{name}: {error:.1e}")
+    assert error < 1e-3
     del weights
 
     if model.can_generate():
@@ -47,3 +49,23 @@ def test_logits_and_greedy_text(name):
         ours = sample(one_device, PROMPTS, Sampling(temperature=0, max_tokens=24))
         for prompt, (written,) in zip(PROMPTS, ours, strict=True):
             assert written == tokenizer.decode(their_greedy(model, tokenizer, prompt, 24)[1])
+
+
+def test_on_text_gpt2_differs_by_rounding_alone(monkeypatch):
+    """A few positions magnify it: there transformers' float32 is over 1e-3 from its own float64."""
+    model = CAUSAL.from_pretrained(GPT2, dtype=torch.float32)
+    program, weights = imported(GPT2, "batch=2", "sequence_length=1024")
+    batch = padded_batch(program, load_tokenizer(GPT2).encode(TEXT))
+    [(ours, theirs)] = logit_pairs(program, weights, model, batch)
+    errors = (ours - theirs).abs().amax(1)
+    print(f"float32: {errors.max():.1e}, and over 1e-3 at {(errors > 1e-3).sum()} of {len(errors)}")
+    assert errors.quantile(0.95) < 1e-3
+
+    with jax.enable_x64():
+        monkeypatch.setattr(jnp, "float32", jnp.float64)  # which norms and scores ask for by name
+        program.context = dataclasses.replace(program.context, dtype=jnp.dtype("float64"))
+        weights = jax.tree.map(lambda weight: weight.astype("float64"), weights)
+        [(ours, exact)] = logit_pairs(program, weights, model.double(), batch)
+    error = (ours - exact).abs().max()
+    print(f"float64: {error:.1e}; transformers against itself: {(theirs - exact).abs().max():.1e}")
+    assert error < 1e-8
