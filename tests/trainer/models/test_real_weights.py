@@ -59,7 +59,7 @@ def test_on_text_gpt2_differs_by_rounding_alone(monkeypatch):
     [(ours, theirs)] = logit_pairs(program, weights, model, batch)
     errors = (ours - theirs).abs().amax(1)
     print(f"float32: {errors.max():.1e}, and over 1e-3 at {(errors > 1e-3).sum()} of {len(errors)}")
-    assert errors.quantile(0.95) < 1e-3
+    assert errors.quantile(0.95) < 1e-3 and errors.max() < 2e-2
 
     with jax.enable_x64():
         monkeypatch.setattr(jnp, "float32", jnp.float64)  # which norms and scores ask for by name
