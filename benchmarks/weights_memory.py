@@ -7,11 +7,12 @@ Llama of 1 GB, less the peak for a tiny one, which is what Python, JAX and the c
 import argparse
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from infra.rehearsal.server import free_port
 
 FILE_MB = 100
 SIZES = {
@@ -50,9 +51,7 @@ def child(work: str, model: str, output: str) -> None:
 
 
 def peaks(processes: int, *arguments: object) -> list[float]:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [sys.executable, __file__, "--child", *map(str, arguments)]
     environment = os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address}
     group = [

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from infra.rehearsal.server import free_port
 
 DEADLINE = 600
 ROOT = Path(__file__).parents[1]
@@ -65,12 +66,6 @@ def started(command, environments):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.popen.pid, signal.SIGKILL)
             process.popen.wait()
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def hosts(count, devices=1, **shared):

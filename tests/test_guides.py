@@ -1,4 +1,4 @@
-"""Each guide, typed into a shell as it stands, with meshpod installed from its wheel.
+"""Each guide, typed into a shell as it stands, with meshpod installed from a git URL.
 
 Pulumi is the real engine, against the stand-in. Models are small ones in folders named like their
 Hub ids, jobs are cut to a few steps, and each pod is a v3-8.
@@ -8,10 +8,6 @@ import json
 import os
 import random
 import shlex
-import site
-import subprocess
-import sys
-import venv
 
 import pytest
 import transformers
@@ -21,12 +17,14 @@ from infra.rehearsal import provider
 from infra.rehearsal.cloud import Cloud
 from infra.rehearsal.engine import Engine
 from infra.rehearsal.machines import Hosting
+from infra.rehearsal.server import free_port
 from infra.rehearsal.session import placeholder_image
 from infra.stack import place
+from tests import installs
 from tests.corpora import tfrecord
 from tests.infra.rehearsal.rig import require_pulumi
 from tests.manual import ROOT, blocks
-from tests.processes import free_port, started
+from tests.processes import started
 from tests.references import saved, small_model
 from trainer import jobfile
 from trainer.runs import Run
@@ -68,14 +66,7 @@ srun() {
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """The wheel in an environment of its own, whose dependencies are this one's."""
-    folder = tmp_path_factory.mktemp("environment")
-    venv.create(folder, symlinks=True)
-    install = sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps"
-    subprocess.run([*install, ROOT], check=True, timeout=600)
-    [packages] = folder.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
-    return folder / "bin"
+    return installs.from_git_url(tmp_path_factory.mktemp("installed"))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from infra.rehearsal.server import free_port
 from trainer.errors import UserError
 
 _START_SECONDS = 60
@@ -32,9 +33,7 @@ def containers(folder: Path) -> Iterator[Containers]:
             "--containers needs Docker or Podman, and a registry's server. On Debian or Ubuntu: "
             "`apt install podman docker-registry`. Without the flag, hosts are processes."
         )
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(folder / "registry")}},

@@ -16,8 +16,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-# What this machine may not have to give.
-_DROPPED = ("--ulimit", "--gpus", "--shm-size")
+# What this machine may not have to give, and what only an accelerator needs.
+_DROPPED = ("--ulimit", "--gpus", "--shm-size", "--privileged")
 
 
 def main(folder: Path, verb: str, arguments: list[str]) -> None:

@@ -2,15 +2,13 @@
 
 import json
 import os
-import site
 import subprocess
-import sys
-import venv
 
 import pytest
 
 from infra.planning import offline
-from tests.stacks import ROOT, SHIPPED, document, tool
+from tests import installs
+from tests.stacks import SHIPPED, document, tool
 
 DEPLOY = f"""
 import pathlib, infra
@@ -40,21 +38,15 @@ def test_a_wheel_writes_a_project_that_deploys_the_same_image(tmp_path):
         "PULUMI_SKIP_UPDATE_CHECK": "true",
     }
 
-    def run(*command, cwd=tmp_path, env=variables):
+    def run(*command, cwd=tmp_path):
         done = subprocess.run(
-            command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600
+            command, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    # The dependencies are this environment's; its link to the clone is a .pth, which is not read.
-    venv.create(tmp_path / "env", symlinks=True)
-    python, meshpod = tmp_path / "env/bin/python", tmp_path / "env/bin/meshpod"
-    install = "--python", python, "install", "--no-deps", ROOT
-    run(sys.executable, "-m", "pip", *install, env=os.environ)
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
-
+    programs = installs.from_wheel(tmp_path)
+    python, meshpod = programs / "python", programs / "meshpod"
     said = run(meshpod, "init", "lab", "--project", "test-project", "--stack", "v3-8")
     assert "No Google Cloud credentials" in said
     found = json.loads(run(meshpod, "plan", "--stack", "v3-8", "--json", cwd=tmp_path / "lab"))

@@ -20,6 +20,7 @@ from infra.rehearsal.resources import IN_PLACE
 from infra.rehearsal.session import Session, placeholder_image
 from infra.rehearsal.shrink import shrink
 from infra.stack import CI_STACK, resolve
+from tests import installs
 from tests.infra.rehearsal.rig import require_pulumi
 from tests.processes import trainer
 from tests.stacks import PROJECT, ROOT, SHIPPED, job, stack, tool
@@ -29,11 +30,11 @@ from trainer.parallel.layout import choose_layout
 BASE = "localhost/meshpod-test-base"
 
 
-def run(*command, folder, seconds=1500):
+def run(*command, folder, python=sys.executable, seconds=1500):
     """Ctrl-C lets a rehearsal clear up; its VMs go with it even after SIGKILL."""
     require_pulumi()
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *command], cwd=folder, **options) as process:
+    with subprocess.Popen([python, *command], cwd=folder, **options) as process:
         try:
             output, errors = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
@@ -124,11 +125,12 @@ def base_image(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_real_image_trains_in_containers_and_one_process_resumes(base_image, tmp_path):
+def test_a_wheel_builds_an_image_that_trains_and_one_process_resumes(base_image, tmp_path):
+    python = installs.from_wheel(tmp_path / "installed") / "python"
     index = {key: os.environ[key] for key in ["PIP_INDEX_URL"] if key in os.environ}
     write_project(tmp_path, "v4-16", {"build": {"base": base_image, "args": index}})
     words = ["rehearse", "--stack", "v4-16", "--containers", "steps=6", "mesh=null", "mesh.fsdp=-1"]
-    output, errors = run("-m", "infra.cli", *words, folder=tmp_path)
+    output, errors = run("-m", "infra.cli", *words, folder=tmp_path, python=python)
     assert "Checkpoint 6 has shards from 2 of 2 hosts" in output
     assert "Stood in for" in errors
     record = tmp_path / "rehearsals/v4-16"

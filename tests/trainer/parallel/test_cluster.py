@@ -7,7 +7,8 @@ import threading
 
 import pytest
 
-from tests.processes import free_port, started
+from infra.rehearsal.server import free_port
+from tests.processes import started
 from trainer.errors import UserError
 from trainer.parallel.placement import Placement
 
