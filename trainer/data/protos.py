@@ -6,7 +6,7 @@ Generated modules would tie us to TensorFlow, or to the protobuf release that ge
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-SCALARS = ("bool", "bytes", "float", "int32", "int64", "string")
+SCALARS = ("bool", "bytes", "double", "float", "int32", "int64", "string")
 
 
 def message_class(schema: Mapping[str, Sequence[str]]) -> Any:

@@ -33,6 +33,11 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def framed(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return b"".join(part + struct.pack("<I", masked_crc(part)) for part in (length, payload))
+
+
 def is_header(start: bytes) -> bool:
     return len(start) >= HEADER.size and HEADER.unpack_from(start)[1] == masked_crc(start[:8])
 

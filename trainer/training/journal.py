@@ -6,21 +6,16 @@ only the newest is rewritten.
 
 import json
 import math
-import struct
 import threading
 import time
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
-
 from trainer import runs, storage
+from trainer.training import tensorboard
 from trainer.training.progress import say
 
 _FLUSH_SECONDS = 3
 _EVENTS_PER_FILE = 500
-_BOARD_SECTIONS = {"step": "train", "validation": "validation"}
 
 
 class Journal:
@@ -70,7 +65,7 @@ class Journal:
         lines = "".join(json.dumps(event) + "\n" for event in events)
         storage.write(self._run.metrics_folder / f"{name}.jsonl", lines.encode())
         board = self._run.folder / "tensorboard" / f"events.out.tfevents.{name}"
-        storage.extend(board, _board_records(events))
+        storage.extend(board, tensorboard.records(events))
         self._written = len(events)
         if len(events) >= _EVENTS_PER_FILE:
             del self._events[: len(events)]
@@ -86,25 +81,3 @@ def _json(values: dict[str, Any]) -> dict[str, Any]:
     return {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
     }
-
-
-def _board_records(events: list[dict[str, Any]]) -> bytes:
-    records = [Event(wall_time=events[0]["time"], file_version="brain.Event:2")]
-    for event in events:
-        step, when = event["step"], event["time"]
-        if event["event"] == "start":  # tells TensorBoard to forget the steps that are redone
-            restart = SessionLog(status=SessionLog.START)
-            records.append(Event(wall_time=when, step=step + 1, session_log=restart))
-        elif section := _BOARD_SECTIONS.get(event["event"]):
-            values = [
-                Summary.Value(tag=f"{section}/{name}", simple_value=value)
-                for name, value in event.items()
-                if isinstance(value, float) and name != "time"
-            ]
-            records.append(Event(wall_time=when, step=step, summary=Summary(value=values)))
-    return b"".join(_framed(record.SerializeToString()) for record in records)
-
-
-def _framed(payload: bytes) -> bytes:
-    length = struct.pack("<Q", len(payload))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, payload))

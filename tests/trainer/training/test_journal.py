@@ -27,3 +27,4 @@ def test_steps_that_a_restart_redoes_count_once(folder, monkeypatch, tmp_path):
         (tmp_path / name).write_bytes(storage.read(folder / "tensorboard" / name))
     scalars = EventAccumulator(str(tmp_path)).Reload().Scalars("train/loss")
     assert [(scalar.step, scalar.value) for scalar in scalars] == expected
+    assert [scalar.wall_time for scalar in scalars] == [row["time"] for row in rows]
