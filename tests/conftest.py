@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,14 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="8",
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache/jax"),
 )
+
+# Models this small spend their time compiling, so XLA skips the tuning of their machine code.
+# It aborts on a flag that it does not know.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# Workers share the cores, and an idle thread of PyTorch's would spin on one.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @pytest.fixture

@@ -26,7 +26,8 @@ needs_libtpu = pytest.mark.skipif(
 
 
 def check(job, accelerator, *settings, status=0):
-    done = trainer("check", job, *settings, "--accelerator", accelerator, "--json", status=status)
+    words = "check", job, *settings, "--accelerator", accelerator, "--json"
+    done = trainer(*words, status=status, XLA_FLAGS=None)  # the figures that a user would get
     assert "involuntary full rematerialization" not in done.stderr.lower()
     return json.loads(done.stdout)
 
@@ -97,3 +98,12 @@ def test_each_generation_accepts_its_compiler_options(accelerator, slices, devic
     facts = check("tiny", accelerator, *small, f"--slices={slices}")
     assert (facts["estimated"], facts["devices"]) == (False, devices)
     assert any("splash" in name for name in facts["kernels"])
+
+
+@pytest.mark.slow
+@needs_libtpu
+def test_the_tpu_compiler_takes_a_circular_pipeline_with_an_offloaded_optimizer():
+    mesh = "mesh.stage=2", "mesh.rounds=2", "mesh.fsdp=2", "microbatch=2", "model.layers=4"
+    facts = check("tiny", "v5p-8", *mesh, "optimizer.offload=true", "eval.every=0")
+    assert facts["fits"] and not facts["estimated"]
+    assert facts["collective_bytes"]["collective-permute"] > 0
