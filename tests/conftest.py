@@ -19,9 +19,10 @@ os.environ.update(
 
 # Models this small spend their time compiling, so XLA skips the tuning of their machine code.
 # It aborts on a flag that it does not know.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+_UNTUNED = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    _UNTUNED += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _UNTUNED)
 # Workers share the cores, and an idle thread of PyTorch's would spin on one.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
