@@ -43,9 +43,9 @@ def opened(
         if key.partition(".")[0] not in SETTINGS or key == "mesh.rounds":
             raise UserError(f"{key} cannot be set here. {suggestion(key, SETTINGS)}")
     given = validate(Job, jobfile.merge({"steps": 1, "batch": 1}, changes))
-    compilation.use_cache(given)
     cluster = Cluster(placement, given.hang_seconds)
     with Watchdog(cluster, given.hang_seconds) as watchdog:
+        compilation.use_cache(given)
         source = agreed_source(name, step, cluster)
         yield Session(source, changes, cluster, jax.devices(), watchdog.expect)
         watchdog.expect("waiting for the other processes")

@@ -15,6 +15,12 @@ from trainer.training.step import Program
 
 
 def use_cache(job: Job) -> None:
+    """Once the processes have joined, and before anything is compiled."""
+    if jax.default_backend() == "cpu" and jax.process_count() > 1:
+        # Only the first would find its programs, and in JAX 0.12 the collectives of a cached
+        # program and of a fresh one wait for each other for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     given = job.compilation_cache or jax.config.values["jax_compilation_cache_dir"]
     folder = given or home / "meshpod/jax"

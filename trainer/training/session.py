@@ -30,9 +30,9 @@ from trainer.training.step import Program
 
 def train(job: Job, output: str, placement: Placement, writer: str | None) -> Exit:
     began = psutil.Process().create_time()  # so that start-up counts the imports
-    compilation.use_cache(job)
     cluster = Cluster(placement, job.hang_seconds)
     with Watchdog(cluster, job.hang_seconds) as watchdog:
+        compilation.use_cache(job)
         return _Session(runs.Run(output), cluster, watchdog, began).train(job, writer)
 
 

@@ -69,6 +69,13 @@ def test_a_run_moves_between_meshes_processes_and_pipelines(job, undisturbed, tm
     assert writers == {"ocdbt.process_0", "ocdbt.process_1"}
 
 
+@pytest.mark.parametrize(("processes", "cached"), [(1, True), (2, False)])
+def test_programs_are_cached_unless_cpu_processes_share_them(job, tmp_path, processes, cached):
+    words = f"output={tmp_path / 'run'}", f"compilation_cache={tmp_path / 'cache'}", "steps=1"
+    trainer(*job, *words, processes=processes)
+    assert any(tmp_path.glob("cache/*train_step*")) == cached
+
+
 def test_a_run_copied_to_a_bucket_and_back_resumes(job, undisturbed, cloud, tmp_path):
     bucket = storage.blob(storage.path("gs://runs/x")).bucket
     files = [n for n in storage.sizes(undisturbed.folder) if not n.startswith("checkpoints/")]
