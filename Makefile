@@ -1,67 +1,95 @@
 # Everything is installed inside the checkout: Python's packages in .venv, programs in .tools.
+# On Python 3.11 the pins give the runtime of TPU v2 and v3, and on later ones the current runtime.
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+VENV ?= .venv
+BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 export PULUMI_SKIP_UPDATE_CHECK := true
 
 INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --compile-bytecode
-COMPILE := "$(BIN)/uv" pip compile pyproject.toml --quiet --universal --python-version 3.11 \
-	--no-annotate --custom-compile-command "make pins"
+COMPILE := "$(BIN)/uv" pip compile --quiet --python-version 3.11 --no-annotate \
+	--custom-compile-command "make pins"
+UNIVERSAL := $(COMPILE) pyproject.toml --universal
+CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 PYTEST := "$(BIN)/pytest" --numprocesses 2 --dist worksteal
+# The images' Python, and for each image an environment with exactly its packages.
+IMAGE_PYTHON := .tools/python/bin/python
+RUNTIMES := $(foreach pins,tpu-v3 tpu cuda,.tools/runtimes/$(pins)/installed)
+ON_CURRENT := VENV=.tools/current PYTHON=$(IMAGE_PYTHON) VENV_FLAGS=--system-site-packages
 
-.PHONY: help install pulumi demo lint test test-slow pins
+.PHONY: help install pulumi demo lint test test-slow test-current test-all runtimes pins
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-install: .venv/installed pulumi ## Install meshpod and Pulumi
+install: $(VENV)/installed pulumi ## Install meshpod and Pulumi
 
 demo: install ## Rehearse a two-host stack on real text
 	"$(BIN)/python" -m infra.rehearsal.demo
 
-lint: .venv/installed-dev ## Run ruff and mypy
+lint: $(VENV)/installed-dev ## Run ruff and mypy
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 
-test: .venv/installed-dev pulumi ## Run the tests that need no containers or TPU compiler
-	$(PYTEST) -m "not slow" $(PYTEST_FLAGS)
+test: $(VENV)/installed-dev pulumi ## Run the tests that need no containers or accelerator's compiler
+	$(PYTEST) -m "not slow and not exhaustive" $(PYTEST_FLAGS)
 
-test-slow: .venv/installed-dev pulumi ## Run the rest; .ci/run installs the tools that they need
-	$(PYTEST) -m slow $(PYTEST_FLAGS)
+test-slow: $(VENV)/installed-dev pulumi runtimes ## Run the slow ones; .ci/run installs their tools
+	$(PYTEST) -m "slow and not exhaustive" $(PYTEST_FLAGS)
 
-pins: .venv/bin/uv ## Pin the requirements again; PIN_FLAGS=--upgrade moves them forward
-	$(COMPILE) $(PIN_FLAGS) --extra infra --extra datasets --group demo --group dev -o requirements/dev.txt
-	$(COMPILE) -c requirements/dev.txt --extra infra --group demo -o requirements/base.txt
-	$(COMPILE) -c requirements/dev.txt --extra controller -o images/requirements-cpu.txt
-	$(COMPILE) -c requirements/dev.txt --extra controller --extra tpu -o images/requirements-tpu.txt
-	$(COMPILE) -c requirements/dev.txt --extra controller --extra cuda -o images/requirements-cuda.txt
+test-current: $(IMAGE_PYTHON) ## Run `make test` on current JAX, whichever Python .venv has
+	$(MAKE) test $(ON_CURRENT)
 
-.venv/bin/uv:
+test-all: $(VENV)/installed-dev pulumi runtimes test-current ## Run everything, with whole matrices
+	$(PYTEST) $(PYTEST_FLAGS)
+
+runtimes: $(RUNTIMES) ## Install each image's packages, for the tests of the compilers
+
+pins: $(VENV)/bin/uv ## Pin the requirements again; PIN_FLAGS=--upgrade moves them forward
+	$(UNIVERSAL) $(PIN_FLAGS) -c requirements/runtimes.txt --extra infra --extra datasets \
+		--group demo --group dev -o requirements/dev.txt
+	$(UNIVERSAL) -c requirements/dev.txt --extra infra --group demo -o requirements/base.txt
+	$(UNIVERSAL) -c requirements/dev.txt --extra controller -o images/requirements-cpu.txt
+	$(UNIVERSAL) -c requirements/dev.txt --extra controller --extra tpu -o images/requirements-tpu.txt
+	$(UNIVERSAL) -c requirements/dev.txt --extra controller --extra cuda -o images/requirements-cuda.txt
+	$(COMPILE) pyproject.toml --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt \
+		--extra controller --extra tpu-v3 -o images/requirements-tpu-v3.txt
+	$(COMPILE) --universal -c requirements/dev.txt --group controller -o images/requirements-controller.txt
+
+$(VENV)/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Run make with PYTHON= a Python of 3.11 or later.")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	"$(BIN)/python" -m pip install --quiet uv
 
-.venv/installed: requirements/base.txt pyproject.toml | .venv/bin/uv
+$(VENV)/installed: requirements/base.txt pyproject.toml | $(VENV)/bin/uv
 	$(INSTALL) -r requirements/base.txt
 	$(INSTALL) --no-deps --editable .
 	touch $@
 
 # PyTorch goes through pip, whose configuration may offer a build without CUDA's gigabytes.
 # Of megatron-core, the tests load one file.
-.venv/installed-dev: requirements/dev.txt .venv/installed
+$(VENV)/installed-dev: requirements/dev.txt $(VENV)/installed
 	$(INSTALL) -r requirements/dev.txt
 	"$(BIN)/python" -m pip install --quiet -c requirements/dev.txt torch==2.13.0
 	$(INSTALL) --no-deps megatron-core==0.16.1
 	touch $@
 
+$(IMAGE_PYTHON):
+	$(CONDA) --prefix "$(CURDIR)/.tools/python" python=3.12 pytorch-cpu=2.13.0
+
+.tools/runtimes/%/installed: images/requirements-%.txt | $(VENV)/bin/uv $(IMAGE_PYTHON)
+	"$(BIN)/uv" venv --quiet --clear --python $(IMAGE_PYTHON) $(@D)
+	"$(BIN)/uv" pip install --quiet --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
 # A Pulumi that is installed here is linked into .venv, so that activating that brings it too.
-pulumi: | .venv/bin/uv
+pulumi: | $(VENV)/bin/uv
 	@command -v pulumi >/dev/null || { \
-		if command -v micromamba >/dev/null; then \
-			micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/pulumi" --override-channels \
-				--channel conda-forge --no-deps pulumi-core pulumi-sdk-python; \
+		if [ -x .tools/pulumi/bin/pulumi ]; then :; \
+		elif command -v micromamba >/dev/null; then \
+			$(CONDA) --prefix "$(CURDIR)/.tools/pulumi" --no-deps pulumi-core pulumi-sdk-python; \
 		else \
 			mkdir -p .tools && curl -fsSL -o .tools/install-pulumi.sh https://get.pulumi.com && \
 			sh .tools/install-pulumi.sh --install-root "$(CURDIR)/.tools/pulumi" --no-edit-path; \
-		fi && ln -sf ../../.tools/pulumi/bin/pulumi .venv/bin/; }
+		fi && ln -sf "$(CURDIR)/.tools/pulumi/bin/pulumi" $(VENV)/bin/; }

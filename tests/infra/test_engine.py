@@ -140,7 +140,7 @@ def test_another_size_replaces_the_pod(cloud, name, other):
     assert changes(engine.preview()) == {}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_shipped_stack_previews_within_the_policies(cloud):
     def preview(name):
         engine = configured(cloud, name, **SHIPPED.config(name))

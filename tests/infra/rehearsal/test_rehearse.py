@@ -152,8 +152,8 @@ def test_a_wheel_builds_an_image_that_trains_and_one_process_resumes(base_image,
     ("name", "settings"),
     [
         ("v4-8", {"slices": 2, "provisioning": "spot"}),
-        ("tpu7x-16", {"provisioning": "flex-start"}),
-        ("a100-16", {"provisioning": "spot"}),
+        pytest.param("tpu7x-16", {"provisioning": "flex-start"}, marks=pytest.mark.exhaustive),
+        pytest.param("a100-16", {"provisioning": "spot"}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_each_kind_of_pod_reaches_a_checkpoint_through_a_preemption(name, settings, tmp_path):
@@ -180,7 +180,7 @@ def test_each_kind_of_pod_reaches_a_checkpoint_through_a_preemption(name, settin
         assert (cloud.billed(), cloud.iam.refusals) == ([], [])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_selection_of_faults_changes_no_weight(tmp_path):
     faults = ["--stacks=spot", "--faults=preemption-with-notice,kill-in-save"]
     output, _ = run(ROOT / "benchmarks/faults.py", *faults, folder=tmp_path)

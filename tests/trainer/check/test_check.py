@@ -33,7 +33,7 @@ def check(job, accelerator, *settings, status=0):
 
 
 @pytest.mark.parametrize(
-    "size", [pytest.param(s, marks=[pytest.mark.slow] * (s != "175b")) for s in SERIES]
+    "size", [pytest.param(s, marks=[pytest.mark.exhaustive] * (s != "175b")) for s in SERIES]
 )
 def test_the_scaling_series_fits_its_gpus(size):
     billions, devices, batch, replica, tensor, stage = SERIES[size]
