@@ -193,6 +193,7 @@ class State:
 
     updated: float = 0
     watching_since: float = 0  # the end of the last gap in its observations
+    problem: str | None = None  # why it cannot see Google's API in this turn
     zone: str | None = None
     slices: list[Slice] = dataclasses.field(default_factory=list)
     revision: str | None = None  # the job object's generation
