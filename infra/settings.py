@@ -132,6 +132,8 @@ class Settings(Section):
     """Who else reads and writes the stack's own bucket, also after `destroy`. `[]` revokes all."""
     allow_other_regions: bool = False
     """Accept data or weights in a bucket elsewhere, and the charge for reading them."""
+    check_quota: bool = True
+    """`false` lets `up` ask for a pod although the project's quota looks too small."""
     image: Image | None = None
     """A ready image, in place of building one. A tag is resolved to its digest."""
     build: Build = Build()
