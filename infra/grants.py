@@ -65,8 +65,8 @@ def controller_permissions(place: Place) -> tuple[str, ...]:
 
 
 def _repositories(place: Place) -> list[str]:
-    """As LOCATION/NAME: the stack's own, and a ready image's if that is in the same project."""
-    own = f"{place.region}/{place.names.prefix}"
+    """As LOCATION/NAME: the stack's own, and ready images' that are in the same project."""
     pattern = rf"([a-z0-9-]+)-docker\.pkg\.dev/{place.project}/([^/]+)/"
-    ready = re.match(pattern, place.settings.image or "")
-    return sorted({own, f"{ready[1]}/{ready[2]}" if ready else own})
+    images = (place.settings.image, place.settings.control.image)
+    ready = filter(None, (re.match(pattern, image or "") for image in images))
+    return sorted({f"{place.region}/{place.names.prefix}", *(f"{r[1]}/{r[2]}" for r in ready)})

@@ -19,7 +19,7 @@ from infra.components.network import Network
 from infra.components.pod import Pod
 from infra.components.registry import Registry
 from infra.components.storage import Storage
-from infra.image import image_for
+from infra.image import Role, image_for
 from infra.project import bare_keys, find_project
 from infra.settings import NO_REPOSITORY, CiSettings, Settings, secret_in_config
 from infra.stack import CI_STACK, Place, Stack, resolve, split_project
@@ -32,9 +32,9 @@ from trainer.schema import validate
 def main() -> None:
     name, preview = pulumi.get_stack(), pulumi.runtime.is_dry_run()
 
-    def image(place: Place, repository: str) -> str:
+    def image(place: Place, role: Role, repository: str) -> str:
         with _as_one_message():
-            return image_for(place, repository, preview)
+            return image_for(place, role, repository, preview)
 
     with _as_one_message():
         if name == CI_STACK:
@@ -50,7 +50,7 @@ def declare(
     stack: Stack,
     uploads: Mapping[str, Path],
     found: Survey,
-    find_image: Callable[[Place, str], str],
+    find_image: Callable[[Place, Role, str], str],
 ) -> dict[str, Any]:
     """Declares a staged stack's resources, and returns its outputs."""
     if stack.settings.pod:
@@ -65,8 +65,12 @@ def declare(
     storage = Storage(stack, found.bucket_exists, uploads, [apis])
     registry = Registry(stack, [apis])
     identity = Identity(stack, found.other_buckets, [apis, storage, registry])
-    image = registry.address.apply(lambda address: find_image(stack, address))
-    control = Control(stack, image, [apis, network, storage, identity])
+    image = registry.address.apply(lambda address: find_image(stack, "trainer", address))
+    # Second, so that nothing is rented by the hour before both images are there.
+    controller_image = pulumi.Output.all(registry.address, image).apply(
+        lambda known: find_image(stack, "controller", known[0])
+    )
+    control = Control(stack, controller_image, [apis, network, storage, identity])
     if stack.settings.pod:
         Job(stack, image, control, [Pod(stack, found, [control])])
     return {

@@ -66,8 +66,10 @@ class Control(Section):
     """The control VM's machine type. Enlarge it to prepare data there."""
     disk_gb: int = Field(default=50, ge=30)
     """The size of its disk."""
-    disk_type: Name = "pd-standard"
-    """The type of its disk."""
+    disk_type: Name = "pd-balanced"
+    """The type of its disk. On `pd-standard`, pulling an image takes minutes."""
+    image: Image | None = None
+    """A ready image for the controller. Default: its own, built by `up`, or a ready `image`."""
 
 
 class Build(Section):

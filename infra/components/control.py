@@ -7,6 +7,7 @@ import pulumi_gcp as gcp
 
 from infra import documents, machines
 from infra.components import Component
+from infra.components.heartbeat import Heartbeat
 from infra.components.on_delete import OnDelete
 from infra.runtime import boot, protocol
 from infra.stack import Place
@@ -33,7 +34,7 @@ class Control(Component):
                 content=boot.agent_object(),
                 opts=self.child(),
             )
-            gcp.storage.BucketObject(
+            specification = gcp.storage.BucketObject(
                 "pod",
                 bucket=place.names.control_bucket,
                 name=self.gone_before_a_sweep(protocol.POD),
@@ -42,6 +43,7 @@ class Control(Component):
                 metadata={"meshpod-dollars-per-hour": str(place.dollars_per_hour)},
                 opts=self.child(vm),
             )
+            Heartbeat(place.name, pod, image, self.child(specification))
         self.register_outputs({})
 
     def gone_before_a_sweep(self, name: str) -> pulumi.Input[str]:

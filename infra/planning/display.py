@@ -44,9 +44,11 @@ def _summary(plan: Plan) -> str:
     if plan.get("pod"):
         slices = f"{plan['slices']} x " if plan["slices"] > 1 else ""
         source = f"list price of {plan['prices_of']}" if plan["prices_of"] else "the price setting"
+        versions = [f"{name} {number}" for name, number in plan["runtime"].items() if number]
         lines += [
             f"Pod   {slices}{plan['accelerator']}, {plan['provisioning']}, in {plan['zone']}; "
             f"hosts: {plan['hosts']}, devices: {plan['devices']}",
+            f"Image {', '.join(versions) or 'ready-made'}",
             f"Run   {plan['run']}",
             f"Cost  ${plan['dollars_per_hour']:,.2f} an hour while the pod is rented ({source}), "
             "besides the control VM, NAT and storage",

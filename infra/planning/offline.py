@@ -9,7 +9,7 @@ from typing import Any
 import pulumi
 from pulumi.runtime.rpc import is_rpc_secret, unwrap_rpc_secret
 
-from infra import image, machines, program
+from infra import image, machines, pins, program
 from infra.policy import rules
 from infra.project import Project
 from infra.stack import CI_STACK, Place, resolve
@@ -60,6 +60,7 @@ def plan(project: Project, name: str) -> dict[str, Any]:
             "dollars_per_hour": stack.dollars_per_hour,
             "prices_of": catalog().date if stack.settings.price is None else None,
             "pod": machines.fingerprint(stack) if stack.settings.pod else None,
+            "runtime": _runtime(stack),
             "bucket": stack.bucket,
             "region": stack.region,
             "run": stack.run,
@@ -84,13 +85,17 @@ def _record(stack: str, declare: Any) -> list[rules.Declared]:
     return sorted(recorder.resources, key=lambda resource: (resource.type, resource.name))
 
 
-def _image(place: Place, repository: str) -> str:
+def _image(place: Place, role: image.Role, repository: str) -> str:
     """The digest is unknown offline, but the tag shows whether the image changes."""
-    if ready := place.settings.image:
+    if ready := image.ready_image(place, role):
         return ready if "@" in ready else f"{ready}@{image.NOT_BUILT}"
-    arguments = image.build_arguments(place)
-    tag = image.content_tag(image.context(arguments["PLATFORM"]), arguments)
-    return f"{repository}/trainer:{tag}@{image.NOT_BUILT}"
+    return f"{repository}/{role}:{image.recipe(place, role).tag}@{image.NOT_BUILT}"
+
+
+def _runtime(place: Place) -> dict[str, str | None]:
+    """What a ready image holds is not known offline."""
+    found = pins.versions(pins.pins_for(place.accelerator, place.settings.build.platform))
+    return dict.fromkeys(found) if place.settings.image else found
 
 
 def _plain(value: Any) -> Any:

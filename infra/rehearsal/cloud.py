@@ -9,9 +9,12 @@ from urllib.request import getproxies
 from infra.rehearsal import iam
 from infra.rehearsal.compute import ComputeApi
 from infra.rehearsal.machines import Hosting, Machines
+from infra.rehearsal.server import ApiError
 from infra.rehearsal.storage import StorageServer
 from infra.rehearsal.tpu import TpuApi
 from infra.rehearsal.zone import Zone
+from infra.runtime import protocol
+from infra.runtime.protocol import State
 
 
 class Cloud:
@@ -79,3 +82,16 @@ class Cloud:
     def _keep_time(self) -> None:
         while not self.closed.wait(0.05):
             self.zone.advance()
+            if not self.machines.hosting:
+                self._send_heartbeats()
+
+    def _send_heartbeats(self) -> None:
+        """Where nothing runs on the VMs, this much of each controller is stood in for."""
+        for vm in list(self.machines.running.values()):
+            with contextlib.suppress(ApiError):  # until there is a pod's specification
+                if vm.is_control_vm:
+                    control = self.storage.bucket(vm.metadata[protocol.CONTROL_BUCKET_KEY])
+                    pod = protocol.loads(protocol.Pod, control.get(protocol.POD).content)
+                    bucket, name = self.storage.bucket(pod.bucket), protocol.Folder(pod.name).state
+                    old = bucket.objects.get(name)
+                    bucket.put(name, old.content if old else protocol.dumps(State()).encode())

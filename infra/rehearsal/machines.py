@@ -87,7 +87,7 @@ class Machines(Server):
         self.secrets: dict[str, str] = {}
         self.failing_pulls = 0
         self._folder, self._iam, self._environment = folder, permissions, environment
-        self._hosting = hosting
+        self.hosting = hosting
         if hosting:
             self._write_programs()
 
@@ -102,16 +102,16 @@ class Machines(Server):
     def boot(self, name: str, account: str, metadata: Mapping[str, str]) -> None:
         folder = self._folder / f"{name}.{uuid.uuid4().hex[:6]}"
         vm = self.running[name] = Machine(name, account, dict(metadata), folder)
-        if self._hosting:
+        if self.hosting:
             folder.mkdir(parents=True)
-            self._start(vm, self._hosting)
+            self._start(vm, self.hosting)
 
     def halt(self, name: str) -> None:
         vm = self.running.pop(name, None)
         if vm and vm.process:
             vm.signal(signal.SIGKILL)
             vm.process.communicate()
-            if self._hosting and self._hosting.engine:
+            if self.hosting and self.hosting.engine:
                 remove = [str(self._folder / "bin/docker"), "rm", "--force", vm.folder.name]
                 subprocess.run(remove, env=self._variables(vm), capture_output=True, timeout=120)
 

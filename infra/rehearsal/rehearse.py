@@ -55,6 +55,7 @@ def rehearse(
     with contextlib.ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="meshpod-")))
         shrunk = shrink(stack, overrides, folder)
+        config["control"] = stack.settings.control.model_dump(exclude={"image"})
         config |= {"job": shrunk.job.to_dict(), "sample": None, **_without_limits()}
         small, _ = stage(resolve(stack.name, _present(config), root))  # refuses a missing file
         cloud, image = exits.enter_context(_cloud(stack, folder, in_containers))

@@ -169,7 +169,7 @@ class Resources:
                 cloud.compute.resize(outputs["name"], int(outputs.get("targetSize", 0)))
             case "tpu.V2Vm":
                 body = {k: v for k, v in outputs.items() if k not in ("project", "zone")}
-                self._await(cloud.tpu.create_node(iam.OWNER, key, body, "v2alpha1"))
+                self._await(self._create_node(key, body))
 
     def _unmake(self, kind: str, key: str, outputs: Json) -> None:
         cloud = self._cloud
@@ -192,6 +192,15 @@ class Resources:
                 self._wait(lambda: not group.instances)
             case "tpu.V2Vm":
                 self._await(cloud.tpu.delete_node(key))
+
+    def _create_node(self, key: str, body: Json) -> Json:
+        """Google's provider retries every 429, a quota error too, and says nothing meanwhile."""
+        while True:
+            try:
+                return self._cloud.tpu.create_node(iam.OWNER, key, body, "v2alpha1")
+            except ApiError as error:
+                if error.status != 429 or self._cloud.closed.wait(self._cloud.tick):
+                    raise
 
     def _existing(self, kind: str, key: str) -> Json:
         if outputs := self.read(kind, key):

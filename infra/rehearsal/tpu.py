@@ -93,6 +93,13 @@ class TpuApi(Server):
         if name in self.nodes or name.replace("/nodes/", "/queuedResources/") in self.queued:
             self.conflicts += 1
             raise ApiError(409, f"Resource '{name}' already exists")
+        quota = self._zone.quota
+        if quota is not None and self.usage() + _size(body) > quota:
+            raise ApiError(429, f"Quota limit has been exceeded. Limit: {quota} in the zone.")
+
+    def usage(self) -> int:
+        """Of the zone's quota. A preempted node holds its share until it is deleted."""
+        return sum(map(_size, list(self.nodes.values())))
 
     def _boot(self, node: Json) -> None:
         count = hardware.accelerator(node["acceleratorType"]).hosts
@@ -185,3 +192,7 @@ class TpuApi(Server):
             del self.queued[name]
 
         return self._operation("delete", name, finish)
+
+
+def _size(node: Json) -> int:
+    return int(node["acceleratorType"].rpartition("-")[2])

@@ -15,6 +15,7 @@ class Zone:
     iam: Iam
     delay: float  # seconds that creating or deleting takes
     in_stock: bool = True
+    quota: int | None = None  # in what a TPU type's name counts; None is plenty
     paused: bool = False  # while it is, whatever is under way stays under way
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     _planned: list[tuple[float, Callable[[], None]]] = dataclasses.field(default_factory=list)

@@ -65,8 +65,8 @@ def test_a_stack_goes_up_stays_put_and_leaves_its_bucket(cloud, tmp_path):
 
     said = engine.destroy()
     assert cloud.billed() == [] and list(cloud.storage.buckets) == [deployed.bucket]
-    assert f"gs://{deployed.bucket} is kept" in said and "1 objects" in said
-    [upload] = cloud.storage.bucket(deployed.bucket).objects
+    assert f"gs://{deployed.bucket} is kept" in said and "2 objects" in said  # with the state
+    [upload] = cloud.storage.bucket(deployed.bucket).below("uploads/")
     assert deployed.config["data"]["train"] == [f"gs://{deployed.bucket}/{upload}"]
     assert sum(kind == "storage.BucketIAMBinding" for kind, _ in cloud.resources) == 2
 
@@ -107,7 +107,7 @@ def test_two_stacks_share_a_project(cloud):
     assert left == alone and len(cloud.tpu.nodes) == 1
 
     first.configure({"image": IMAGE.replace("a" * 64, "b" * 64), "job": job()})
-    assert changes(first.preview()).keys() == {"control", "job"}
+    assert changes(first.preview()).keys() == {"control", "heartbeat", "job"}
     [node] = cloud.tpu.nodes.values()
     first.up()
     assert next(iter(cloud.tpu.nodes.values())) is node

@@ -1,0 +1,62 @@
+"""A resource that is nothing but a wait: no pod is rented until its controller is seen to work.
+
+Pulumi's state refers to `Provider` by this module's path, so that must stay as it is.
+"""
+
+import time
+from typing import Any
+
+import pulumi
+from pulumi import dynamic
+
+from infra.runtime import protocol
+
+TIMEOUT_TICKS = 240  # to boot, pull the image and see new grants take effect
+
+
+class Provider(dynamic.ResourceProvider):
+    serialize_as_secret_always = False
+
+    def create(self, props: dict[str, Any]) -> dynamic.CreateResult:
+        wait_for_heartbeat(protocol.loads(protocol.Pod, props["pod"]), props["stack"])
+        return dynamic.CreateResult("heartbeat", props)
+
+    def diff(self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]) -> dynamic.DiffResult:
+        return dynamic.DiffResult(changes=any(_olds[k] != _news[k] for k in ("pod", "image")))
+
+    def update(
+        self, _id: str, _olds: dict[str, Any], _news: dict[str, Any]
+    ) -> dynamic.UpdateResult:
+        return dynamic.UpdateResult(self.create(_news).outs)
+
+
+class Heartbeat(dynamic.Resource):
+    """Waits again whenever the pod's specification or the controller's image changes."""
+
+    def __init__(
+        self, stack: str, pod: str, image: pulumi.Input[str], opts: pulumi.ResourceOptions
+    ) -> None:
+        super().__init__(
+            Provider(), "heartbeat", {"stack": stack, "pod": pod, "image": image}, opts
+        )
+
+
+def wait_for_heartbeat(pod: protocol.Pod, stack: str) -> None:
+    """A state that was written after this began shows that the controller runs, reads its orders,
+    sees Google's API and writes the bucket. Generations are compared, since clocks may differ."""
+    from infra.runtime.records import Records
+
+    records, tick = Records(pod.bucket, pod.name), protocol.tick_seconds()
+    first, problem = records.state()[1], None
+    deadline = time.monotonic() + TIMEOUT_TICKS * tick
+    while time.monotonic() < deadline:
+        time.sleep(tick)
+        state, generation = records.state()
+        if generation != first and not (problem := state.problem):
+            return
+    cause = f"cannot see the pod: {problem}" if problem else "has not reported."
+    raise TimeoutError(
+        f"After {TIMEOUT_TICKS * tick / 60:.0f} minutes, the controller {cause} Nothing new is "
+        f"rented without it. Its log is /var/tmp/meshpod.*/controller.log, through `meshpod ssh "
+        f"--stack {stack} --host controller`. `pulumi up` waits for it again."
+    )
