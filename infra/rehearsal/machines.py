@@ -163,7 +163,9 @@ class Machines(Server):
         programs = {
             "python3": f'exec {bare} "$@"',
             "docker": f'exec {bare} -P {docker} "$@"',
-            "nvidia-ctk": "",  # so that the startup script installs nothing here
+            # So that the startup script installs and stops nothing on this machine.
+            "nvidia-ctk": "",
+            "systemctl": "",
         }
         (self._folder / "bin").mkdir(parents=True, exist_ok=True)
         for name, body in programs.items():

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs on the control VM, under Container-Optimized OS: keeps the controller running, from the
-# image that the metadata names. Until a new image is pulled, the old one goes on watching the pod.
+# image that the metadata names. Until a new image is known to load, the old one watches the pod.
 set -u
 
 metadata() {
@@ -22,12 +22,14 @@ keep_running() {
   local image='' wanted bucket controller=''
   while true; do
     if wanted=$(metadata attributes/meshpod-image) && [[ $wanted != "$image" ]] &&
-      bucket=$(metadata attributes/meshpod-control-bucket) && pull "$wanted"; then
+      bucket=$(metadata attributes/meshpod-control-bucket) && pull "$wanted" &&
+      docker run --rm --network=host "$wanted" python -c 'import infra.runtime.controller'; then
       image=$wanted controller=''
     fi
     if [[ $image ]] && ! kill -0 "$controller" 2>/dev/null; then
       docker rm --force meshpod-controller >/dev/null 2>&1
-      docker run --rm --init --name meshpod-controller --network=host "$image" \
+      # No --init, which this OS may lack and a controller with no children does not need.
+      docker run --rm --name meshpod-controller --network=host "$image" \
         python -m infra.runtime.controller "$bucket" &
       controller=$!
     fi

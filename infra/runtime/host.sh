@@ -2,14 +2,32 @@
 # Runs on every host of the pod at boot: fetches the agent, and keeps it running.
 set -u
 
+# Unattended upgrades hold apt's lock, restart containerd and move NVIDIA's libraries.
+stop_upgrades() {
+  local units=(apt-daily{,-upgrade}.{timer,service} unattended-upgrades.service)
+  systemctl mask "${units[@]}"
+  systemctl stop "${units[@]}"
+}
+
+install_package() {
+  export DEBIAN_FRONTEND=noninteractive
+  dpkg --configure --pending # what a stopped upgrade left half done
+  apt-get update && apt-get install --yes "$1"
+}
+
+add_nvidia_repository() {
+  local site=https://nvidia.github.io/libnvidia-container key=/usr/share/keyrings/meshpod-nvidia.asc
+  curl --silent --show-error --fail --location --max-time 60 --output "$key" "$site/gpgkey" &&
+    tee /etc/apt/sources.list.d/meshpod-nvidia.list <<<"deb [signed-by=$key] $site/stable/deb/amd64 /"
+}
+
 install_engine() {
-  if ! command -v docker; then
-    apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes docker.io || return
-  fi
+  # The toolkit comes first: Docker looks for it when it starts, and the agent uses Docker at once.
   if command -v nvidia-smi && ! command -v nvidia-ctk; then
-    DEBIAN_FRONTEND=noninteractive apt-get install --yes nvidia-container-toolkit &&
-      systemctl restart docker
+    add_nvidia_repository && install_package nvidia-container-toolkit || return
+    systemctl try-restart docker
   fi
+  command -v docker || install_package docker.io
 }
 
 fetch_agent() {
@@ -35,7 +53,10 @@ PYTHON
 
 keep_running() {
   # apt is often locked at boot. Meanwhile the agent runs, and reports why it cannot pull.
-  until install_engine; do sleep 10; done &
+  {
+    stop_upgrades
+    until install_engine; do sleep 10; done
+  } &
   while true; do
     fetch_agent && python3 -u -m infra.runtime.agent
     sleep "${MESHPOD_TICK_SECONDS:-5}"
