@@ -15,6 +15,15 @@ def from_wheel(folder):
     return _install(folder / "environment", *folder.glob("*.whl"))
 
 
+def with_dependencies(folder, extra):
+    """A real install of the wheel, by the pip that this Python ships."""
+    _run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    venv.create(folder / "environment", symlinks=True, with_pip=True)
+    [wheel], programs = folder.glob("*.whl"), folder / "environment/bin"
+    _run(programs / "pip", "install", "--quiet", "--no-compile", f"{wheel}[{extra}]")
+    return programs
+
+
 def from_git_url(folder):
     repository = folder / "meshpod.git"
     _run("git", "init", "--bare", repository)

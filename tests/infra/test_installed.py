@@ -1,4 +1,4 @@
-"""A meshpod that was installed from its wheel, far from any clone."""
+"""A meshpod that was installed from its wheel, with its `infra` extra, far from any clone."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def test_a_wheel_writes_a_project_that_deploys_the_same_image(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    programs = installs.from_wheel(tmp_path)
+    programs = installs.with_dependencies(tmp_path, "infra")
     python, meshpod = programs / "python", programs / "meshpod"
     said = run(meshpod, "init", "lab", "--project", "test-project", "--stack", "v3-8")
     assert "No Google Cloud credentials" in said
