@@ -1,4 +1,4 @@
-"""Compute Engine's managed instance groups, all or nothing, which repair nothing by themselves."""
+"""Compute Engine's managed instance groups, which repair nothing by themselves."""
 
 import dataclasses
 import uuid
@@ -19,7 +19,9 @@ _STOCK_OUT = {
 @dataclasses.dataclass
 class Group:
     template: dict[str, Any]
+    is_bulk: bool = False  # all hosts or none, and its errors are the group's
     size: int = 0
+    topology: str = "ACTIVE"  # the state of a bulk group's interconnect
     # The status of each; "" until it exists.
     instances: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -64,7 +66,7 @@ class ComputeApi(Server):
 
     def _fill(self, name: str, group: Group) -> None:
         hosts = [f"{name}-{uuid.uuid4().hex[:4]}" for _ in range(group.size)]
-        group.instances = dict.fromkeys(hosts, "")
+        group.instances, group.topology = dict.fromkeys(hosts, ""), "ACTIVE"
         template = group.template
 
         def boot() -> None:
@@ -102,16 +104,28 @@ class ComputeApi(Server):
     def _get(self, request: Request, name: str) -> dict[str, Any]:
         group = self._group(request, "get", name)
         stable = not {"", "STOPPING"} & set(group.instances.values())
-        return {"name": name, "targetSize": group.size, "status": {"isStable": stable}}
+        status: dict[str, Any] = {"isStable": stable}
+        if group.is_bulk and "" in group.instances.values():
+            check = {} if self._zone.in_stock else {"error": {"errors": [_STOCK_OUT]}}
+            status["bulkInstanceOperation"] = {"inProgress": True, "lastProgressCheck": check}
+        elif group.is_bulk and group.instances:
+            status["appliedAcceleratorTopologies"] = [{"state": group.topology}]
+        return {
+            "name": name,
+            "instanceTemplate": f"global/instanceTemplates/{group.template.get('name')}",
+            "targetSize": group.size,
+            "targetSizePolicy": {"mode": "BULK" if group.is_bulk else "INDIVIDUAL"},
+            "status": status,
+        }
 
     def _list(self, request: Request, name: str) -> dict[str, Any]:
-        instances = []
-        for host, status in self._group(request, "list", name).instances.items():
+        group, instances = self._group(request, "list", name), []
+        for host, status in group.instances.items():
             action = {"": "CREATING", "STOPPING": "DELETING"}.get(status, "NONE")
             instance: dict[str, Any] = {"name": host, "currentAction": action}
             if status:
                 instance |= {"instanceStatus": status, "id": str(zlib.crc32(host.encode()))}
-            elif not self._zone.in_stock:
+            elif not (self._zone.in_stock or group.is_bulk):
                 instance["lastAttempt"] = {"errors": {"errors": [_STOCK_OUT]}}
             instances.append(instance)
         return {"managedInstances": instances}

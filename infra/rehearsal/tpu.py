@@ -22,6 +22,7 @@ class TpuApi(Server):
         super().__init__(
             [
                 ("GET", rf"{_PARENT}/(nodes|queuedResources|operations)", self._list),
+                ("GET", rf"{_PARENT}/(nodes|queuedResources)/([^/]+)", self._get),
                 ("POST", rf"{_PARENT}/nodes", self._post_node),
                 ("POST", rf"{_PARENT}/queuedResources", self._post_queued),
                 ("DELETE", rf"{_PARENT}/(nodes|queuedResources)/([^/]+)", self._delete),
@@ -32,6 +33,8 @@ class TpuApi(Server):
         self.queued: dict[str, Json] = {}
         self.operations: dict[str, Json] = {}
         self.conflicts = 0  # requests for what already existed
+        self.failing_listings: set[str] = set()  # of nodes, queuedResources and operations
+        self.unreachable = False  # a listing then succeeds, names the zone, and has nothing
         self._zone = zone
         self._hosts: dict[str, list[str]] = {}
 
@@ -110,6 +113,7 @@ class TpuApi(Server):
             metadata = {**node.get("metadata", {}), "agent-worker-number": str(index)}
             self._zone.machines.boot(host, node["serviceAccount"]["email"], metadata)
         node.update(state="READY", health="HEALTHY", id=str(len(self.operations)))
+        node["bootDiskConfig"] = {}  # the API has fields that its client library lacks
 
     def _remove_node(self, name: str) -> None:
         for host in self._hosts.pop(name, []):
@@ -132,6 +136,9 @@ class TpuApi(Server):
         def complete() -> None:
             error = finish()
             operation.update({"error": error} if error else {}, done=True)
+            if verb == "create" and target in self.nodes:
+                kind = f"type.googleapis.com/google.cloud.tpu.{version}.Node"
+                operation["response"] = {"@type": kind, **self.nodes[target]}
 
         self._zone.later(complete)
         return operation
@@ -144,8 +151,17 @@ class TpuApi(Server):
     def _list(self, request: Request, parent: str, kind: str) -> Json:
         permission = "tpu.operations.list" if kind == "operations" else "tpu.nodes.list"
         self._zone.iam.require(iam.caller(request), permission)
+        if kind in self.failing_listings:
+            raise ApiError(500, "An internal error has occurred.")
+        if self.unreachable and kind != "operations":
+            return {"unreachable": [parent]}
         table = {"nodes": self.nodes, "operations": self.operations}.get(kind, self.queued)
         return {kind: [item for name, item in table.items() if name.startswith(f"{parent}/")]}
+
+    def _get(self, request: Request, parent: str, kind: str, short_name: str) -> Json:
+        self._zone.iam.require(iam.caller(request), "tpu.nodes.get")
+        table = self.nodes if kind == "nodes" else self.queued
+        return self._find(table, f"{parent}/{kind}/{short_name}")
 
     def _post_node(self, request: Request, parent: str) -> Json:
         name = f"{parent}/nodes/{request.query['nodeId']}"

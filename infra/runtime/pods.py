@@ -8,11 +8,14 @@ from google.api_core.exceptions import Forbidden, GoogleAPICallError, NotFound, 
 
 from infra.runtime import protocol
 from infra.runtime.protocol import Pod, Slice
+from infra.runtime.survival import surviving
 
 _SWEEP_SECONDS = 3600
 
 
 class Backend(Protocol):
+    names: list[str]  # of the pod's slices
+
     def observe(self) -> list[Slice]:
         """The pod's slices in order, then any that a larger pod of this name left."""
 
@@ -20,7 +23,7 @@ class Backend(Protocol):
         """Asks, and does not wait."""
 
     def delete(self, name: str) -> None:
-        """Asks, and does not wait."""
+        """Asks, and does not wait. It needs no listing, and raises NotFound if nothing is there."""
 
 
 def backend(pod: Pod) -> Backend:
@@ -54,16 +57,19 @@ def sweep(pod: Pod) -> None:
 
 def delete_all(api: Backend) -> bool:
     """Asks, and does not wait. Says whether anything was left."""
-    remains = [piece for piece in api.observe() if piece.condition != "absent"]
-    failures = []
-    for piece in remains:
+    seen = None
+    with surviving():  # without a view of the pod, each of its names is deleted blind
+        seen = [piece for piece in api.observe() if piece.condition != "absent"]
+    names = api.names if seen is None else [p.name for p in seen if p.condition != "deleting"]
+    is_left, failures = bool(seen), []
+    for name in names:
         try:
-            if piece.condition != "deleting":
-                api.delete(piece.name)
+            api.delete(name)
+            is_left = True
         except NotFound:
-            pass  # only its operation exists so far
-        except GoogleAPICallError as error:
+            pass  # it is gone, or only its operation exists so far
+        except Exception as error:
             failures.append(error)
     if failures:
         raise failures[0]
-    return bool(remains)
+    return is_left

@@ -1,10 +1,13 @@
 """A pod under the Cloud TPU API: a node for each slice, created directly or through the queue."""
 
+import contextlib
 import json
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from google.api_core.exceptions import NotFound
+from google.api_core.exceptions import GoogleAPICallError, NotFound
+from google.auth.transport.requests import AuthorizedSession
 
 # An operation cannot be parsed until the type of its metadata is loaded, and that may be the one
 # of the version that Pulumi calls, or the one common to Google's APIs.
@@ -13,6 +16,9 @@ from google.cloud import common, tpu_v2, tpu_v2alpha1  # noqa: F401
 from infra.runtime import clients
 from infra.runtime.clients import TIMEOUT_SECONDS
 from infra.runtime.protocol import CREATOR_LABEL, SPEC_LABEL, Condition, Pod, Slice
+from infra.runtime.survival import surviving
+
+Found = dict[str, Any]
 
 NODE_CONDITIONS: dict[str, Condition] = {
     "CREATING": "pending",
@@ -33,23 +39,28 @@ QUEUE_CONDITIONS: dict[str, Condition] = {
 
 class TpuBackend:
     def __init__(self, pod: Pod) -> None:
+        self.names = pod.names
         self._pod = pod
         self._parent = f"projects/{pod.project}/locations/{pod.zone}"
-        self._client = tpu_v2.TpuClient(**clients.options("tpu"))
+        options = clients.options("tpu")
+        self._client = tpu_v2.TpuClient(**options)
+        self._session = AuthorizedSession(options["credentials"])
 
     def observe(self) -> list[Slice]:
-        nodes = self.nodes()
-        listing = self._client.list_queued_resources(parent=self._parent, timeout=TIMEOUT_SECONDS)
-        queued = {name: item for item in listing if (name := self._ours(item.name))}
+        client, nodes, queued = self._client, self.nodes(), {}
+        with contextlib.nullcontext() if self._pod.queued else surviving():
+            queued = self._find(
+                "queuedResources", client.list_queued_resources, client.get_queued_resource
+            )
         names = self._pod.names + sorted({*nodes, *queued} - set(self._pod.names))
         slices = [self._describe(name, nodes.get(name), queued.get(name)) for name in names]
         if absent := {piece.name: piece for piece in slices if piece.condition == "absent"}:
-            self._add_operations(absent)
+            with surviving():  # at worst, a node is asked for again under the same name
+                self._add_operations(absent)
         return slices
 
     def nodes(self) -> dict[str, tpu_v2.Node]:
-        listing = self._client.list_nodes(parent=self._parent, timeout=TIMEOUT_SECONDS)
-        return {name: node for node in listing if (name := self._ours(node.name))}
+        return self._find("nodes", self._client.list_nodes, self._client.get_node)
 
     def create(self, name: str) -> None:
         node = tpu_v2.Node.from_json(json.dumps(self._pod.nodes[self._pod.names.index(name)]))
@@ -75,7 +86,10 @@ class TpuBackend:
         request = {"name": f"{self._parent}/queuedResources/{name}", "force": True}
         try:
             self._client.delete_queued_resource(request, timeout=TIMEOUT_SECONDS)
-        except NotFound:
+        except GoogleAPICallError as error:
+            # Trouble with the queue must not keep a node that never came through it.
+            if self._pod.queued and not isinstance(error, NotFound):
+                raise
             self._client.delete_node(name=f"{self._parent}/nodes/{name}", timeout=TIMEOUT_SECONDS)
 
     def _ours(self, path: str) -> str | None:
@@ -101,22 +115,43 @@ class TpuBackend:
         detail = f"{state}: {reason}" if reason else state
         return Slice(name, condition, detail, outdated, identity=str(node.id or ""))
 
+    def _find(self, kind: str, list_all: Callable[..., Any], get: Callable[..., Any]) -> Found:
+        """Ours, by name. A listing also shows the slices that a larger pod left, but it covers
+        the whole zone and so has more ways to fail."""
+        with surviving():
+            pages = list(list_all(parent=self._parent, timeout=TIMEOUT_SECONDS).pages)
+            if not any(page.unreachable for page in pages):
+                field = "nodes" if kind == "nodes" else "queued_resources"
+                items = [item for page in pages for item in getattr(page, field)]
+                return {name: item for item in items if (name := self._ours(item.name))}
+        found = {}
+        for name in self.names:
+            with contextlib.suppress(NotFound):
+                found[name] = get(name=f"{self._parent}/{kind}/{name}", timeout=TIMEOUT_SECONDS)
+        return found
+
     def _add_operations(self, absent: dict[str, Slice]) -> None:
         """A node can be on its way before it is listed, and a stock-out shows only here."""
-        request, found = {"name": self._parent}, []
+        operations = sorted(self._operations(), key=lambda op: op["metadata"].get("createTime", ""))
+        for operation in operations:
+            about = operation["metadata"]
+            piece = absent.get(self._ours(about.get("target", "")) or "")
+            if piece and about.get("verb") == "create":
+                piece.detail = operation.get("error", {}).get("message", "")
+                if not operation.get("done"):
+                    piece.condition = "pending"
+
+    def _operations(self) -> Iterator[dict[str, Any]]:
+        """As plain JSON. The client library refuses the whole listing for one field that it does
+        not know, and a finished operation carries the whole node, whoever's it is."""
+        url, token = f"{self._client.transport.host}/v2/{self._parent}/operations", None
         while True:
-            page = self._client.list_operations(request, timeout=TIMEOUT_SECONDS)
-            for operation in page.operations:
-                about = tpu_v2.OperationMetadata.deserialize(operation.metadata.value)
-                if about.verb == "create" and (name := self._ours(about.target)) in absent:
-                    found.append((about.create_time.timestamp(), absent[str(name)], operation))
-            if not page.next_page_token:
-                break
-            request["page_token"] = page.next_page_token
-        for _, piece, operation in sorted(found, key=lambda entry: entry[0]):
-            piece.detail = operation.error.message
-            if not operation.done:
-                piece.condition = "pending"
+            answer = self._session.get(url, params={"pageToken": token}, timeout=TIMEOUT_SECONDS)
+            answer.raise_for_status()
+            page = answer.json()
+            yield from (item for item in page.get("operations", []) if "metadata" in item)
+            if not (token := page.get("nextPageToken")):
+                return
 
 
 def _name(state: object) -> str:

@@ -14,7 +14,7 @@ from infra.rehearsal.compute import Group
 from infra.runtime import compute, controller, decisions, pods, protocol, tpu
 from infra.runtime.records import Objects, Records
 from tests.infra.runtime.world import JOB
-from tests.stacks import PROJECT, stack
+from tests.stacks import PROJECT, discovery, stack
 
 
 @pytest.fixture
@@ -124,6 +124,48 @@ def test_the_sweep_waits_out_a_creation_and_spares_other_stacks(cloud):
     assert [name.rpartition("/")[2] for name in cloud.tpu.nodes] == other.names
 
 
+def test_an_unknown_field_in_a_strangers_operation_hides_nothing(cloud):
+    pod, other = pod_of(cloud), pod_of(cloud, "v4-8")
+    pods.backend(other).create(other.names[0])
+    reaches(pods.backend(other), "ready")
+    [operation] = cloud.tpu.operations.values()
+    assert "bootDiskConfig" in operation["response"]
+    odd = {"name": operation["name"] + "b", "metadata": {"@type": "type.googleapis.com/new.Kind"}}
+    cloud.tpu.operations[odd["name"]] = odd
+    cloud.zone.in_stock = False
+    pods.backend(pod).create(pod.names[0])
+    assert "no more capacity" in reaches(pods.backend(pod), "absent")[0].detail
+
+
+@pytest.mark.parametrize("provisioning", ["on-demand", "queued"])
+@pytest.mark.parametrize("failing", ["nodes", "queuedResources", "operations", "unreachable"])
+def test_a_failed_listing_neither_hides_a_node_nor_blocks_the_sweep(cloud, provisioning, failing):
+    pod = pod_of(cloud, slices=2, provisioning=provisioning)
+    pods.backend(pod).create(pod.names[1])
+    cloud.tpu.failing_listings, cloud.tpu.unreachable = {failing}, failing == "unreachable"
+    reaches(pods.backend(pod), "absent", "ready")
+    pods.sweep(pod)
+    assert cloud.billed() == []
+
+
+@pytest.mark.parametrize("provisioning", ["on-demand", "queued"])
+def test_the_sweep_needs_no_more_than_the_right_to_delete(cloud, monkeypatch, provisioning):
+    pod = pod_of(cloud, slices=2, provisioning=provisioning)
+    for name in pod.names:
+        pods.backend(pod).create(name)
+    monkeypatch.setenv("GOOGLE_OAUTH_ACCESS_TOKEN", iam.token("robot"))
+    with pytest.raises(exceptions.Forbidden, match=r"tpu\.nodes\.delete"):
+        pods.sweep(pod)
+    role = {"name": "sweeper", "permissions": ["tpu.nodes.delete"]}
+    cloud.resources["projects.IAMCustomRole", "sweeper"] = role
+    cloud.resources["projects.IAMMember", "1"] = {
+        "member": "serviceAccount:robot",
+        "role": "sweeper",
+    }
+    pods.sweep(pod)
+    assert cloud.billed() == []
+
+
 def controller_of(cloud, pod):
     cloud.storage.create_bucket(pod.bucket)
     cloud.storage.create_bucket("control").put(protocol.JOB, protocol.dumps(JOB).encode())
@@ -167,7 +209,7 @@ def test_a_call_needs_its_grant(cloud, monkeypatch):
     pod = pod_of(cloud)
     monkeypatch.setenv("GOOGLE_OAUTH_ACCESS_TOKEN", iam.token("robot"))
     backend = pods.backend(pod)
-    with pytest.raises(exceptions.Forbidden, match=r"tpu\.nodes\.list"):
+    with pytest.raises(exceptions.Forbidden, match=r"tpu\.nodes\.(list|get)"):
         backend.observe()
     role = {"name": "maker", "permissions": ["tpu.nodes.create"]}
     cloud.resources["projects.IAMCustomRole", "maker"] = role
@@ -198,3 +240,20 @@ def test_a_group_is_filled_lost_and_emptied(cloud, action):
     reaches(backend, "broken")
     pods.sweep(pod)
     assert cloud.billed() == []
+
+
+def test_a_bulk_group_reports_its_stock_out_and_its_dead_interconnect(cloud):
+    pod, cloud.zone.in_stock = pod_of(cloud, "tpu7x-16"), False
+    backend, [name] = pods.backend(pod), pod.names
+    template = {"machineType": "tpu7x", "metadata": {}, "serviceAccount": {"email": "trainer"}}
+    group = cloud.compute.groups[name] = Group(template, is_bulk=True)
+    backend.create(name)
+    assert "enough resources" in reaches(backend, "pending")[0].detail
+    cloud.zone.in_stock = True
+    reaches(backend, "ready")
+    seen = {}
+    states = discovery("compute.v1")["InstanceGroupManagerStatusAcceleratorTopology"]
+    for group.topology in [*states["properties"]["state"]["enum"], "INVENTED"]:
+        seen.setdefault(backend.observe()[0].condition, set()).add(group.topology)
+    assert (seen["ready"], seen["broken"]) == ({"ACTIVE", "ACTIVE_DEGRADED"}, {"FAILED"})
+    assert {"INCOMPLETE", "INVENTED"} < seen["busy"]
