@@ -1,5 +1,6 @@
 """What a pod's hosts are, in each back end's own terms. Nothing here depends on the job."""
 
+import dataclasses
 import hashlib
 import json
 from typing import Any
@@ -10,13 +11,23 @@ SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]  # the grants set th
 
 _LONGEST_FLEX_START_SECONDS = 7 * 24 * 3600
 _LARGEST_COMPACT_GROUP = 150  # hosts
+_WORKLOAD = {"workload_policy": {"type": "HIGH_THROUGHPUT"}}
+_COMPACT = {"group_placement_policy": {"collocation": "COLLOCATED", "max_distance": 2}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """A slice under Compute Engine."""
+
+    fingerprint: str
+    template: dict[str, Any]  # an `InstanceTemplate`'s arguments, without name and metadata
+    policy: dict[str, Any]  # those of the `ResourcePolicy` that keeps its hosts together, if any
+    is_bulk: bool  # all hosts or none, which Google offers for TPUs
 
 
 def fingerprint(place: Place) -> str:
     """Changes exactly when the pod has to be replaced."""
-    hosts = tpu_node(place) if place.backend == "tpu" else instance_template(place)
-    facts = [hosts, place.zone, place.names.nodes, place.accelerator.name, place.queued]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+    return _digest(place, tpu_node(place)) if place.backend == "tpu" else group(place).fingerprint
 
 
 def tpu_node(place: Place) -> dict[str, Any]:
@@ -38,8 +49,35 @@ def tpu_node(place: Place) -> dict[str, Any]:
     }
 
 
-def instance_template(place: Place) -> dict[str, Any]:
-    """The arguments of an `InstanceTemplate`, without its name, metadata and labels."""
+def group(place: Place) -> Group:
+    accelerator = place.accelerator
+    template = _template(place) | {"scheduling": _scheduling(_model(place))}
+    is_slice = accelerator.platform == "tpu" and place.hosts_per_slice > 1
+    if is_slice and place.tariff == "flex-start":
+        template["scheduling"]["automatic_restart"] = True  # a multi-host slice must keep it
+    if template["machine_type"] == "ct6e-standard-8t":
+        template["advanced_machine_features"] = {"threads_per_core": 1}
+    policy = _policy(place)
+    # Format 1 hashed no policy, and its hashes name resources. Only this policy differs from its.
+    is_new = policy == _COMPACT and accelerator.generation == "h100"
+    return Group(_digest(place, template, *[policy] * is_new), template, policy, is_slice)
+
+
+def format_1_group(place: Place) -> Group:
+    """The group as format 1 declared it. While one has hosts, an upgrade leaves it as it is."""
+    model = _model(place).replace("RESERVATION_BOUND", "STANDARD")
+    template = _template(place) | {"scheduling": _scheduling(model)}
+    is_many = place.hosts_per_slice > 1
+    policy = _WORKLOAD if is_many and place.accelerator.generation == "h100" else _policy(place)
+    return Group(_digest(place, template), template, policy, is_many)
+
+
+def _digest(place: Place, hosts: dict[str, Any], *more: Any) -> str:
+    facts = [hosts, place.zone, place.names.nodes, place.accelerator.name, place.queued, *more]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _template(place: Place) -> dict[str, Any]:
     accelerator, offer = place.accelerator, place.offer
     image_project, _, family = (offer.os_image or "").partition("/")
     template: dict[str, Any] = {
@@ -56,7 +94,6 @@ def instance_template(place: Place) -> dict[str, Any]:
         ],
         "network_interfaces": [{"subnetwork": place.subnetwork, "nic_type": "GVNIC"}],
         "service_account": {"email": place.names.trainer_account, "scopes": SCOPES},
-        "scheduling": {"on_host_maintenance": "TERMINATE", **_scheduling(place)},
         "tags": [place.names.prefix],
     }
     if reservation := place.settings.reservation:
@@ -68,34 +105,43 @@ def instance_template(place: Place) -> dict[str, Any]:
     return template
 
 
-def placement(place: Place) -> dict[str, Any]:
-    """The arguments of the `ResourcePolicy` that keeps a slice's hosts together, if it has one."""
-    accelerator, close = place.accelerator, {"type": "HIGH_THROUGHPUT"}
+def _policy(place: Place) -> dict[str, Any]:
+    accelerator, model = place.accelerator, _model(place)
     if place.hosts_per_slice == 1:
         return {}
     if accelerator.platform == "tpu":
-        return {"workload_policy": close | {"accelerator_topology": accelerator.topology}}
-    if not accelerator.generation.startswith("a100"):
-        return {"workload_policy": close}
-    # A2 machines take only the older kind, which flex-start and reservations have no use for.
+        shape = {"accelerator_topology": accelerator.topology}
+        return {"workload_policy": _WORKLOAD["workload_policy"] | shape}
+    if accelerator.generation == "h100" and model in ("SPOT", "RESERVATION_BOUND"):
+        return _WORKLOAD
+    # The older kind is all that the rest take, and flex-start and reservations have no use for it.
     if accelerator.hosts <= _LARGEST_COMPACT_GROUP and place.tariff in ("on-demand", "spot"):
-        return {"group_placement_policy": {"collocation": "COLLOCATED", "max_distance": 2}}
+        return _COMPACT
     return {}
 
 
-def _scheduling(place: Place) -> dict[str, Any]:
-    if place.tariff == "spot":
-        return {
-            "provisioning_model": "SPOT",
+def _model(place: Place) -> str:
+    if place.tariff != "reserved":
+        return {"spot": "SPOT", "flex-start": "FLEX_START"}.get(place.tariff, "STANDARD")
+    is_bound = place.settings.reservation_bound
+    if is_bound is None:
+        is_bound = not place.accelerator.generation.startswith("a100")
+    return "RESERVATION_BOUND" if is_bound else "STANDARD"
+
+
+def _scheduling(model: str) -> dict[str, Any]:
+    by_model: dict[str, dict[str, Any]] = {
+        "STANDARD": {"automatic_restart": True},
+        "RESERVATION_BOUND": {"automatic_restart": True, "instance_termination_action": "DELETE"},
+        "SPOT": {
             "preemptible": True,
             "automatic_restart": False,
             "instance_termination_action": "STOP",
-        }
-    if place.tariff == "flex-start":
-        return {
-            "provisioning_model": "FLEX_START",
+        },
+        "FLEX_START": {
             "automatic_restart": False,
             "instance_termination_action": "DELETE",
             "max_run_duration": {"seconds": _LONGEST_FLEX_START_SECONDS},
-        }
-    return {"provisioning_model": "STANDARD", "automatic_restart": True}
+        },
+    }
+    return {"on_host_maintenance": "TERMINATE", "provisioning_model": model, **by_model[model]}

@@ -121,6 +121,8 @@ class Settings(Section):
     """How the pod is obtained. The `queued` kinds wait for capacity after `up` has returned."""
     reservation: Name | None = None
     """The reservation that `reserved` draws on, under Compute Engine."""
+    reservation_bound: bool | None = None
+    """Whether that is a future reservation, not an on-demand one. Default: yes, except for A100."""
     backend: Backend | None = None
     """The Cloud TPU API or Compute Engine. Default: the first, wherever it serves."""
     pod: bool = True

@@ -154,6 +154,8 @@ def resolve(name: str, config: Mapping[str, Any], root: Path) -> Stack:
     """`root` is where relative paths start."""
     where = place(name, config)
     settings = where.settings
+    if settings.pod:
+        _check_rental(where)
     with contextlib.chdir(root):
         job = load_job(settings.job or DEFAULT_JOB)
         refuse_secrets({"job": job.to_dict()})
@@ -184,6 +186,22 @@ def move_inputs(
         "init_from": moved(job.init_from),
     }
     return job.model_copy(update=changes), None
+
+
+def _check_rental(where: Place) -> None:
+    """Not part of `place`, so that `status` and `stop` still reach a stack that breaks these."""
+    accelerator, limit = where.accelerator, where.settings.max_dollars
+    if limit is not None and not where.dollars_per_hour:
+        raise UserError(
+            f"max_dollars={limit:g} would never be reached, since the pod's price is 0. "
+            "Set max_hours in its place, or give the pod a price."
+        )
+    is_part_of_a_host = accelerator.generation == "h100" and accelerator.chips < 8
+    if is_part_of_a_host and where.tariff not in ("spot", "flex-start"):
+        raise UserError(
+            f"Google rents {accelerator.name} only as spot or flex-start. Set provisioning to one "
+            "of them, or take h100-8."
+        )
 
 
 def _absolute(path: str) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from infra import credentials, documents, machines, sizing
+from infra import credentials, documents, machines, sizing, upgrade
 from infra.runtime import decisions, protocol
 from infra.stack import Stack, move_inputs
 from trainer.errors import UserError
@@ -19,6 +19,7 @@ class Survey:
     """The defaults describe an empty project."""
 
     bucket_exists: bool = False
+    has_format_1_hosts: bool = False
     other_buckets: tuple[str, ...] = ()  # in the project, and read by the job
     foreign_buckets: tuple[str, ...] = ()  # read by the job, and not ours to grant access to
     job_has_ended: bool = False
@@ -45,6 +46,7 @@ def survey(stack: Stack, uploads: Mapping[str, Any]) -> Survey:
         ended = exists and _has_ended(stack)
         return Survey(
             bucket_exists=exists,
+            has_format_1_hosts=exists and upgrade.has_format_1_hosts(stack),
             other_buckets=tuple(name for name in read if name in regions),
             foreign_buckets=tuple(name for name in read if name not in regions),
             job_has_ended=ended,

@@ -21,17 +21,11 @@ class Apis(Component):
             for service in services
         }
         if "tpu" in enabled:
-            agent = gcp.projects.ServiceIdentity(
+            # Google gives its agent the role that it needs.
+            gcp.projects.ServiceIdentity(
                 "tpu-agent",
                 project=project,
                 service="tpu.googleapis.com",
                 opts=self.child(enabled["tpu"], retain_on_delete=True),
-            )
-            gcp.projects.IAMMember(
-                "tpu-agent",
-                project=project,
-                role="roles/cloudtpu.serviceAgent",
-                member=agent.email.apply("serviceAccount:{}".format),
-                opts=self.child(*enabled.values(), retain_on_delete=True),
             )
         self.register_outputs({})

@@ -21,7 +21,9 @@ class Pod(Component):
         super().__init__("pod", after)
         self._place = place
         if place.backend == "compute":
-            self._declare_groups(0 if survey.job_has_ended else place.hosts_per_slice)
+            size = 0 if survey.job_has_ended else place.hosts_per_slice
+            describe = machines.format_1_group if survey.has_format_1_hosts else machines.group
+            self._declare_groups(describe(place), size)
         elif not place.queued:  # only the controller can queue for a node
             self._declare_nodes(place.names.nodes if survey.own_nodes is None else survey.own_nodes)
         self.register_outputs({})
@@ -39,6 +41,8 @@ class Pod(Component):
 
     def _declare_node(self, name: str, node: dict[str, Any]) -> gcp.tpu.V2Vm:
         network, account = node["networkConfig"], node["serviceAccount"]
+        # The API drops false values, so the provider would miss them and replace the node.
+        scheduling: Any = {key: True for key, value in node["schedulingConfig"].items() if value}
         return gcp.tpu.V2Vm(
             f"slice-{name.rpartition('-')[2]}",
             project=self._place.project,
@@ -52,7 +56,7 @@ class Pod(Component):
                 "enable_external_ips": network["enableExternalIps"],
             },
             service_account={"email": account["email"], "scopes": account["scope"]},
-            scheduling_config=node["schedulingConfig"],
+            scheduling_config=scheduling or None,
             tags=node["tags"],
             metadata=node["metadata"],
             labels=node["labels"] | {protocol.CREATOR_LABEL: "pulumi"},
@@ -63,10 +67,9 @@ class Pod(Component):
             ),
         )
 
-    def _declare_groups(self, size: int) -> None:
+    def _declare_groups(self, group: machines.Group, size: int) -> None:
         # A template or policy in use cannot be replaced, so another kind of pod gets new ones.
-        place, kind = self._place, machines.fingerprint(self._place)
-        placement = machines.placement(place)
+        place, kind, placement = self._place, group.fingerprint, group.policy
         on_group = "workload_policy" in placement  # the other kind goes on the template
         for index, name in enumerate(place.names.nodes):
             label, policy = f"slice-{index}-{kind}", None
@@ -86,7 +89,7 @@ class Pod(Component):
                 name=f"{name}-{kind}",
                 metadata=boot.host_metadata(place.names.control_bucket, index),
                 resource_policies=policy.id if policy and not on_group else None,
-                **machines.instance_template(place),
+                **group.template,
                 opts=self.child(ignore_changes=["metadata"]),
             )
             gcp.compute.InstanceGroupManager(
@@ -97,7 +100,7 @@ class Pod(Component):
                 base_instance_name=name,
                 versions=[{"instance_template": template.self_link_unique}],
                 target_size=size,
-                target_size_policies=[{"mode": "BULK"}] if place.hosts_per_slice > 1 else None,
+                target_size_policies=[{"mode": "BULK"}] if group.is_bulk else None,
                 resource_policies={"workload_policy": policy.id} if policy and on_group else None,
                 instance_lifecycle_policy={"default_action_on_failure": "DO_NOTHING"},
                 # From its creation on, the size is the controller's.

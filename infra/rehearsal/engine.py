@@ -46,6 +46,7 @@ class Engine:
         (self._private / "bin/pulumi-resource-gcp").write_text(_PLUGIN)
         (self._private / "bin/pulumi-resource-gcp").chmod(0o755)
         self._initialised = False
+        self.variables: dict[str, str] = {}  # more for Pulumi and the program
 
     def configure(self, config: Mapping[str, Any]) -> None:
         """Replaces the stack's settings. The project is always the stand-in's."""
@@ -110,6 +111,7 @@ class Engine:
         return {
             **{key: value for key, value in os.environ.items() if not key.startswith("PULUMI_")},
             **self._cloud.environment,
+            **self.variables,
             "PATH": os.pathsep.join(map(str, path)),
             "MESHPOD_PROVIDER_PORT": str(port),
             "PULUMI_HOME": str(self._private),

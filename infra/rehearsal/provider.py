@@ -11,7 +11,7 @@ from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 
 from infra.rehearsal.cloud import Cloud
-from infra.rehearsal.resources import IN_PLACE, Resources
+from infra.rehearsal.resources import IN_PLACE, Resources, without_false
 from infra.rehearsal.server import ApiError
 
 
@@ -52,6 +52,10 @@ class _Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     def Diff(self, request: Any, context: Any) -> Any:
         olds, news = _plain(request.old_inputs), _plain(request.news)
+        if _kind(request) == "tpu.V2Vm":  # the provider compares with what the API gave back
+            stored = _plain(request.olds)
+            olds = {key: stored[key] for key in {*olds, *news} & stored.keys()}
+            news = {key: without_false(value) for key, value in news.items()}
         changed = sorted(
             key for key in {*olds, *news} if _content(olds.get(key)) != _content(news.get(key))
         )

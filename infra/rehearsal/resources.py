@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from infra.rehearsal import iam
+from infra.rehearsal import group_rules, iam
 from infra.rehearsal.cloud import Cloud
 from infra.rehearsal.compute import Group
 from infra.rehearsal.server import ApiError
@@ -36,6 +36,17 @@ _REPEATABLE = ("Service", "ServiceIdentity", "Member", "Binding", "BucketObject"
 _USED_BY_NAME = ("Network", "Subnetwork", "InstanceTemplate", "ResourcePolicy")
 
 
+def as_stored(kind: str, inputs: Json) -> Json:
+    """The TPU API omits false values, and the provider reads an empty object as no block."""
+    if kind != "tpu.V2Vm":
+        return inputs
+    return {key: kept for key, value in inputs.items() if (kept := without_false(value)) != {}}
+
+
+def without_false(value: Any) -> Any:
+    return {k: v for k, v in value.items() if v is not False} if isinstance(value, dict) else value
+
+
 class Resources:
     """A resource's kind is like `storage.Bucket`."""
 
@@ -50,7 +61,7 @@ class Resources:
         if self.read(kind, key) and not kind.endswith(_REPEATABLE):
             raise ApiError(409, f"{kind} {key} already exists.")
         self._require_references(inputs)
-        outputs = inputs | self._computed(kind, key, inputs)
+        outputs = as_stored(kind, inputs) | self._computed(kind, key, inputs)
         self._make(kind, key, outputs)
         cloud.resources[kind, key] = outputs
         return key, outputs
@@ -80,7 +91,7 @@ class Resources:
         elif kind == "compute.InstanceGroupManager":
             cloud.compute.resize(inputs["name"], int(inputs["targetSize"]))
         kept = {name: value for name, value in old.items() if name not in IN_PLACE[kind]}
-        cloud.resources[kind, key] = kept | inputs
+        cloud.resources[kind, key] = kept | as_stored(kind, inputs)
         return cloud.resources[kind, key]
 
     def delete(self, kind: str, key: str) -> None:
@@ -113,7 +124,7 @@ class Resources:
                 name = f"projects/{project}/serviceAccounts/{email}"
                 return {"email": email, "name": name, "uniqueId": number}
             case "projects.ServiceIdentity":
-                return {"email": "service-1@gcp-sa-tpu.iam.gserviceaccount.com"}
+                return {"email": "service-1@cloud-tpu.iam.gserviceaccount.com"}
             case "projects.IAMCustomRole":
                 return {"name": f"projects/{project}/roles/{inputs['roleId']}"}
             case "artifactregistry.Repository":
@@ -165,7 +176,10 @@ class Resources:
             case "compute.InstanceGroupManager":
                 path = outputs["versions"][0]["instanceTemplate"].partition("?")[0]
                 template = self._existing("compute.InstanceTemplate", path)
-                cloud.compute.groups[outputs["name"]] = Group(template)
+                for refusal in group_rules.refusals(outputs, template):
+                    raise ApiError(400, refusal)
+                is_bulk = "targetSizePolicies" in outputs
+                cloud.compute.groups[outputs["name"]] = Group(template, is_bulk)
                 cloud.compute.resize(outputs["name"], int(outputs.get("targetSize", 0)))
             case "tpu.V2Vm":
                 body = {k: v for k, v in outputs.items() if k not in ("project", "zone")}

@@ -55,13 +55,18 @@ def validate(deployment):
 def test_a_stack_goes_up_stays_put_and_leaves_its_bucket(cloud, tmp_path):
     (tmp_path / "notes.txt").write_text("words")
     work = job(str(tmp_path / "notes.txt"), optimizer={"learning_rate": 1.5e-4, "epsilon": 1e-10})
-    engine = configured(cloud, "v3-8", job=work, max_hours=0.5, members=["user:a@example.org"])
+    members = ["user:a@example.org"]
+    engine = configured(cloud, "v3-8", job=work, max_hours=0.5, members=members)
     engine.up("--policy-pack", "policy")
     deployed = deployed_job(cloud, "v3-8")
     assert load_job(deployed.config).optimizer == stack(job=work).job.optimizer
     assert deployed.max_hours == 0.5
     assert engine.outputs()["run"] == deployed.run == stack(job=work).run
     assert changes(engine.preview()) == {}
+    [node] = cloud.tpu.nodes.values()
+    engine.configure({"image": IMAGE, "job": work, "max_hours": 2, "members": members})
+    engine.up()
+    assert deployed_job(cloud, "v3-8").max_hours == 2 and list(cloud.tpu.nodes.values()) == [node]
 
     said = engine.destroy()
     assert cloud.billed() == [] and list(cloud.storage.buckets) == [deployed.bucket]
@@ -69,6 +74,24 @@ def test_a_stack_goes_up_stays_put_and_leaves_its_bucket(cloud, tmp_path):
     [upload] = cloud.storage.bucket(deployed.bucket).below("uploads/")
     assert deployed.config["data"]["train"] == [f"gs://{deployed.bucket}/{upload}"]
     assert sum(kind == "storage.BucketIAMBinding" for kind, _ in cloud.resources) == 2
+
+
+@pytest.mark.slow
+def test_no_pod_is_rented_until_the_controller_sees_the_api(cloud, monkeypatch):
+    engine = configured(cloud, "v3-8")
+    engine.variables = {"MESHPOD_TICK_SECONDS": "0.005"}
+    with monkeypatch.context() as silent:
+        silent.setattr(cloud, "_send_heartbeats", lambda: None)
+        with pytest.raises(EngineError, match="the controller has not reported"):
+            engine.up()
+    names = stack().names
+    blind = protocol.dumps(protocol.State(problem="403 tpu.nodes.list")).encode()
+    bucket, name = cloud.storage.bucket(names.bucket), protocol.Folder(names.pod).state
+    bucket.put(name, blind)
+    with pytest.raises(EngineError, match="cannot see the pod: 403"):
+        engine.up()
+    assert cloud.billed() == [names.control_vm]
+    assert protocol.JOB not in cloud.storage.bucket(names.control_bucket).objects
 
 
 def test_a_mistake_is_one_message_before_any_resource(cloud):

@@ -74,7 +74,12 @@ def test_replacements_are_marked(tmp_path, name, settings, replaced):
     assert found["replaced"] == replaced
     if not replaced:
         assert {change["action"] for change in found["changes"]} == {"change"}
-        assert {change["name"] for change in found["changes"]} <= {"control", "heartbeat", "job", "pod"}
+        assert {change["name"] for change in found["changes"]} <= {
+            "control",
+            "heartbeat",
+            "job",
+            "pod",
+        }
 
 
 def test_against_a_commit(repository):

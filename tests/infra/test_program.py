@@ -3,6 +3,7 @@
 import pytest
 
 from infra.planning import offline
+from infra.rehearsal import group_rules
 from tests.stacks import IMAGE, SHIPPED, discovery, document, inputs, job, misfits, plan
 from trainer.config import load_job
 from trainer.errors import UserError
@@ -38,6 +39,7 @@ def test_pulumi_and_the_controller_would_create_the_same_node(tmp_path):
         assert (node.pop("project"), node.pop("zone")) == (pod["project"], pod["zone"])
         assert node["labels"].pop("meshpod-creator") == "pulumi"
         node["serviceAccount"]["scope"] = node["serviceAccount"].pop("scopes")
+        node["schedulingConfig"].setdefault("reserved", False)
     assert declared == pod["nodes"]
     assert declared[1]["schedulingConfig"]["spot"]
     assert declared[1]["metadata"]["meshpod-slice"] == "1"
@@ -60,7 +62,8 @@ def test_without_a_pod_the_data_may_be_missing(tmp_path):
         ("tpu7x-16", {}, "tpu7x-standard-4t", "STANDARD", 2, "workloadPolicy"),
         ("v6e-8", {"provisioning": "flex-start"}, "ct6e-standard-8t", "FLEX_START", 1, None),
         ("a100-16", {"provisioning": "spot"}, "a2-ultragpu-8g", "SPOT", 2, "groupPlacementPolicy"),
-        ("h100-16", {}, "a3-highgpu-8g", "STANDARD", 2, "workloadPolicy"),
+        ("h100-16", {}, "a3-highgpu-8g", "STANDARD", 2, "groupPlacementPolicy"),
+        ("h100-16", {"provisioning": "spot"}, "a3-highgpu-8g", "SPOT", 2, "workloadPolicy"),
         ("a100-2048", {}, "a2-ultragpu-8g", "STANDARD", 256, None),
     ],
 )
@@ -70,9 +73,48 @@ def test_compute_engine_groups(tmp_path, name, settings, machine, model, hosts, 
     [group] = inputs(found, "InstanceGroupManager").values()
     assert template["machineType"] == machine
     assert template["scheduling"]["provisioningModel"] == model
-    assert group["targetSize"] == hosts and ("targetSizePolicies" in group) == (hosts > 1)
+    assert group["targetSize"] == hosts and ("targetSizePolicies" in group) == (name == "tpu7x-16")
     policies = inputs(found, "ResourcePolicy").values()
     assert [key for p in policies for key in p if key.endswith("Policy")] == [policy] * bool(policy)
+
+
+KINDS = ["v5p-8", "v5p-16", "v6e-8", "v6e-16", "tpu7x-16", "a100-16", "h100-4", "h100-16"]
+
+
+@pytest.mark.parametrize("provisioning", ["on-demand", "spot", "flex-start", "reserved"])
+@pytest.mark.parametrize("name", KINDS)
+def test_compute_engine_accepts_every_group(tmp_path, name, provisioning):
+    settings = {"backend": "compute", "provisioning": provisioning, "job": job()}
+    settings |= {"reservation": "ours"} if provisioning == "reserved" else {}
+    if name == "h100-4" and provisioning in ("on-demand", "reserved"):
+        with pytest.raises(UserError, match="only as spot or flex-start"):
+            plan(tmp_path, name, **settings)
+        return
+    found = plan(tmp_path, name, **settings)
+    [template] = inputs(found, "InstanceTemplate").values()
+    [group] = inputs(found, "InstanceGroupManager").values()
+    assert list(group_rules.refusals(group, template)) == []
+
+
+def test_an_ordinary_gpu_reservation_is_consumed_as_standard(tmp_path):
+    reserved = {"provisioning": "reserved", "reservation": "ours"}
+    found = plan(tmp_path, "h100-16", **reserved, reservation_bound=False)
+    [template] = inputs(found, "InstanceTemplate").values()
+    assert template["scheduling"]["provisioningModel"] == "STANDARD"
+    assert inputs(found, "ResourcePolicy") == {}
+
+
+def test_the_tpu_service_agent_is_created_and_granted_nothing(tmp_path):
+    found = plan(tmp_path)
+    assert len(inputs(found, "ServiceIdentity")) == 1
+    assert all("mp-" in grant["member"] for grant in inputs(found, "IAMMember").values())
+
+
+@pytest.mark.parametrize("free", [{"price": 0}, {"catalog": {"v3": {"prices": {"on-demand": 0}}}}])
+def test_a_dollar_limit_that_could_never_be_reached_is_refused(tmp_path, free):
+    with pytest.raises(UserError, match="Set max_hours"):
+        plan(tmp_path, **free, max_dollars=100)
+    assert plan(tmp_path, **free, max_hours=1)["dollars_per_hour"] == 0
 
 
 def test_an_existing_network_is_only_given_rules_for_our_hosts(tmp_path):

@@ -1,0 +1,101 @@
+"""Stacks that the released commit deployed, upgraded by this one while their job runs."""
+
+import dataclasses
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from infra.rehearsal import group_rules
+from infra.rehearsal.cloud import Cloud
+from infra.rehearsal.machines import Hosting
+from infra.rehearsal.session import Session, placeholder_image
+from tests.infra.rehearsal.rig import require_pulumi
+from tests.stacks import IMAGE, PROJECT, ROOT, job
+
+pytestmark = pytest.mark.slow
+
+RELEASE = "34c0a66"
+
+
+@pytest.fixture
+def released(tmp_path):
+    require_pulumi()
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, timeout=60)
+    if archive.returncode:
+        pytest.skip("a shallow clone lacks the released commit")
+    (folder := tmp_path / "released").mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True, timeout=60)
+    return folder
+
+
+def up_as_released(stack, released):
+    stack.engine.variables = {"PYTHONPATH": str(released)}
+    stack.up()
+    stack.engine.variables = {}
+    assert "heartbeat" not in str(stack.engine.export()), "this release ran, not the earlier one"
+
+
+def test_a_running_job_keeps_its_pod_and_bucket_and_finishes(released, tmp_path):
+    # Containers are processes here, so the code that an image holds is chosen by hand.
+    (code := tmp_path / "code").write_text(str(released))
+    start = 'code=$(cat "$0") python=$1; shift; PYTHONPATH=$code exec "$python" -m trainer "$@"'
+    hosting = Hosting(8, trainer=("/bin/sh", "-c", start, str(code), sys.executable))
+    as_released = dataclasses.replace(hosting, variables={"PYTHONPATH": str(released)})
+    work = job(output="run", steps=200, sequence_length=16, checkpoint={"every": 40})
+    with Cloud(tmp_path / "cloud", PROJECT, as_released, tick=0.5) as cloud:
+        stack = Session(cloud, "v3-8", {"job": work})
+        stack.configure(image=placeholder_image(stack.place))
+        up_as_released(stack, released)
+        stack.wait(lambda: stack.objects("run/checkpoints/40/complete.json"))
+        [host], bucket = cloud.machines.hosts(), cloud.storage.bucket(stack.place.bucket)
+        assert host.signal_container(signal.SIGSTOP)  # or the job would end before `up` does
+        before, [state] = (
+            stack.state(),
+            stack.objects(f"pods/{stack.place.names.pod}/state").values(),
+        )
+        assert "problem" not in json.loads(state), "this controller ran, not the released one"
+
+        code.write_text(str(ROOT))
+        cloud.machines.hosting = hosting
+        stack.up(image=placeholder_image(stack.place, "1"))
+        stack.wait(lambda: stack.state().attempt.order == "stop")
+        host.signal_container(signal.SIGCONT)
+        stack.wait(lambda: "Resuming from step" in stack.log())
+        assert cloud.machines.hosts() == [host]
+
+        assert stack.wait(stack.ending).kind == "finished"
+        assert cloud.storage.bucket(stack.place.bucket) is bucket
+        assert stack.objects("run/checkpoints/200/complete.json")
+        verbs = [operation["metadata"]["verb"] for operation in cloud.tpu.operations.values()]
+        assert (verbs, cloud.tpu.conflicts) == (["create", "delete"], 0)
+        assert stack.state().account.dollars > before.account.dollars > 0
+        stack.engine.destroy()
+        assert (cloud.billed(), cloud.iam.refusals) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("h100-16", {}),
+        pytest.param("a100-16", {"provisioning": "spot"}, marks=pytest.mark.exhaustive),
+        pytest.param("v6e-8", {"provisioning": "flex-start"}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_group_is_corrected_only_once_it_is_empty(
+    released, tmp_path, name, settings, monkeypatch
+):
+    with Cloud(tmp_path / "cloud", PROJECT, tick=0.05) as cloud:
+        stack = Session(cloud, name, {"image": IMAGE, **settings})
+        with monkeypatch.context() as lenient:  # in case Google takes more than it documents
+            lenient.setattr(group_rules, "refusals", lambda *_: [])
+            up_as_released(stack, released)
+        [(key, group)] = cloud.compute.groups.items()
+        stack.up()
+        assert cloud.compute.groups[key] is group and group.size
+        cloud.compute.resize(key, 0)
+        stack.up()
+        assert cloud.compute.groups[key] is not group
+        assert {step["op"] for step in stack.engine.preview()["steps"]} == {"same"}
