@@ -85,11 +85,15 @@ $(IMAGE_PYTHON):
 
 # A Pulumi that is installed here is linked into .venv, so that activating that brings it too.
 pulumi: | $(VENV)/bin/uv
-	@command -v pulumi >/dev/null || { \
-		if [ -x .tools/pulumi/bin/pulumi ]; then :; \
-		elif command -v micromamba >/dev/null; then \
-			$(CONDA) --prefix "$(CURDIR)/.tools/pulumi" --no-deps pulumi-core pulumi-sdk-python; \
-		else \
-			mkdir -p .tools && curl -fsSL -o .tools/install-pulumi.sh https://get.pulumi.com && \
-			sh .tools/install-pulumi.sh --install-root "$(CURDIR)/.tools/pulumi" --no-edit-path; \
-		fi && ln -sf "$(CURDIR)/.tools/pulumi/bin/pulumi" $(VENV)/bin/; }
+	@command -v pulumi >/dev/null || { $(MAKE) -s .tools/pulumi/bin/pulumi && \
+		ln -sf "$(CURDIR)/.tools/pulumi/bin/pulumi" $(VENV)/bin/; }
+
+# A deployment needs a current Pulumi, from its own installer. conda-forge's is old, but serves for
+# tests and rehearsals: PULUMI_FROM=conda-forge asks for it, and it is the fallback.
+.tools/pulumi/bin/pulumi:
+	@mkdir -p .tools
+	@{ [ "$(PULUMI_FROM)" != conda-forge ] && \
+		curl -fsSL --connect-timeout 10 -o .tools/install-pulumi.sh https://get.pulumi.com && \
+		sh .tools/install-pulumi.sh --install-root "$(CURDIR)/.tools/pulumi" --no-edit-path; } || { \
+		echo "Taking conda-forge's Pulumi, which is too old to deploy with." && \
+		$(CONDA) --prefix "$(CURDIR)/.tools/pulumi" --no-deps pulumi-core pulumi-sdk-python; }

@@ -20,10 +20,12 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # the tests upgrade a stack from the released commit
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
+      - run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet # room for CUDA's libraries
       - run: sudo --preserve-env env "PATH=$PATH" bash .ci/run
 
   newer-python:
