@@ -1,5 +1,6 @@
 """`meshpod init`."""
 
+import itertools
 from pathlib import Path
 
 import click
@@ -22,7 +23,7 @@ def init(
     With DIR, write a Pulumi project there that uses the installed meshpod. It is safe to run
     again, and it rents nothing.
     """
-    from infra.setup import files, readiness, state
+    from infra.setup import files, readiness, state, toolchain
 
     workspace, project_id = files.prepare(folder, project)
     click.echo(f"ok       {workspace.root / 'Pulumi.yaml'} names the project {project_id}")
@@ -33,7 +34,8 @@ def init(
         state.share(workspace, project_id, smallest.region if smallest else "US")
     backend = state.create_stacks(workspace, project_id, names)
     click.echo(f"ok       {len(names)} stacks, with their state in {backend}")
-    for finding in readiness.findings(project_id, places):
+    local = [*toolchain.repair(workspace), readiness.pulumi_finding()]
+    for finding in itertools.chain(local, readiness.findings(project_id, places)):
         click.echo(f"{finding.verdict:8} {finding.text}")
     first = smallest.name if smallest else "v3-8"
     click.echo(

@@ -21,6 +21,7 @@ description: Rent a pod and train a language model on it.
 runtime:
   name: python
   options:
+    toolchain: pip
     virtualenv: .venv
 stackConfigDir: stacks
 """
@@ -48,18 +49,22 @@ class Project:
         return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(8), name))
 
     def stack_file(self, stack: str) -> Path:
-        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", stack):
-            raise UserError(
-                f"{stack!r} is not a stack's name. Use at most 100 letters, digits, hyphens, "
-                "underscores and periods."
-            )
+        check_stack_name(stack)
         return self.stacks_folder / f"Pulumi.{stack}.yaml"
 
     def config(self, stack: str) -> dict[str, Any]:
         """The stack's settings by their bare names, and the Google Cloud `project`."""
         file = self.stack_file(stack)
-        own = _config(_read(file), file) if file.exists() else {}
+        own = _config(read_yaml(file), file) if file.exists() else {}
         return bare_keys(self.shared, self.name) | bare_keys(own, self.name)
+
+
+def check_stack_name(stack: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,100}", stack):
+        raise UserError(
+            f"{stack!r} is not a stack's name. Use at most 100 letters, digits, hyphens, "
+            "underscores and periods."
+        )
 
 
 def bare_keys(config: Mapping[str, Any], namespace: str) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def find_project(start: Path | None = None) -> Project:
     start = (start or Path.cwd()).resolve()
     for folder in (start, *start.parents):
         if (file := folder / "Pulumi.yaml").is_file():
-            document = _read(file)
+            document = read_yaml(file)
             stacks = folder / document.get("stackConfigDir", "")
             return Project(
                 root=folder,
@@ -122,7 +127,7 @@ def write_project(folder: Path, stack: str, config: Mapping[str, Any]) -> None:
     change the config: what Pulumi has added to the stack's file stays."""
     scaffold(folder)
     file = find_project(folder).stack_file(stack)
-    document = _read(file) if file.exists() else {}
+    document = read_yaml(file) if file.exists() else {}
     document["config"] = {
         ("gcp:project" if key == "project" else f"{NAME}:{key}"): value
         for key, value in config.items()
@@ -131,11 +136,15 @@ def write_project(folder: Path, stack: str, config: Mapping[str, Any]) -> None:
     file.write_text(yaml.safe_dump(document), encoding="utf-8")
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path) -> dict[str, Any]:
     try:
         document = yaml.safe_load(file.read_bytes()) or {}
     except yaml.YAMLError as error:
-        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+        # The library's own message quotes the line, which may hold a secret.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "it is not text"
+        raise UserError(f"{file} is not valid YAML{where}: {problem}.") from None
     if not isinstance(document, dict):
         raise UserError(f"{file} must hold keys and values, such as `config:`.")
     return document

@@ -1,14 +1,13 @@
 """What a first `pulumi up` still lacks: an engine, credentials, billing, permissions, quota."""
 
 import dataclasses
-import os
+import re
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-import requests
-
-from infra import credentials
 from infra.project import Project
+from infra.rest import Refused, call
 from infra.setup import quota
 from infra.stack import CI_STACK, Place, place
 from trainer.errors import UserError
@@ -26,16 +25,14 @@ PERMISSIONS = (
     "storage.buckets.create",
     "tpu.nodes.create",
 )
+# The first to delete a resource before its replacement in every case, as fixed names need.
+OLDEST_PULUMI = (3, 182)
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
     verdict: Literal["ok", "missing", "unknown"]
     text: str
-
-
-class Refused(Exception):
-    """Google did not answer the question."""
 
 
 def places(project: Project, stacks: Sequence[str]) -> list[Place]:
@@ -46,6 +43,30 @@ def places(project: Project, stacks: Sequence[str]) -> list[Place]:
         except UserError as error:
             raise UserError(f"Stack {stack}: {error.message}") from None
     return found
+
+
+def pulumi_version() -> str | None:
+    """Of the engine on PATH."""
+    try:
+        done = subprocess.run(["pulumi", "version"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    found = re.search(r"\d+\.\d+\.\d+\S*", done.stdout)
+    return found[0] if found else None
+
+
+def pulumi_finding() -> Finding:
+    version, oldest = pulumi_version(), ".".join(map(str, OLDEST_PULUMI))
+    fix = "Install a current one from https://www.pulumi.com/docs/install/, first on PATH."
+    if version is None:
+        return Finding("unknown", f"Pulumi's version, which should be {oldest} or later. {fix}")
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_PULUMI:
+        return Finding(
+            "missing",
+            f"Pulumi {oldest} or later. This is {version}, which can fail to adopt a bucket or to "
+            f"replace a pod. {fix}",
+        )
+    return Finding("ok", f"Pulumi {version}")
 
 
 def findings(project: str, stacks: Sequence[Place]) -> Iterator[Finding]:
@@ -86,7 +107,7 @@ def _engine() -> Finding:
 
 def _permissions(project: str) -> Finding:
     path = f"v1/projects/{project}:testIamPermissions"
-    held = _call("cloudresourcemanager", path, {"permissions": PERMISSIONS}).get("permissions", [])
+    held = call("cloudresourcemanager", path, {"permissions": PERMISSIONS}).get("permissions", [])
     if lacking := [permission for permission in PERMISSIONS if permission not in held]:
         return Finding(
             "missing", f"permissions: {', '.join(lacking)}. Ask an owner of {project} for them."
@@ -95,7 +116,7 @@ def _permissions(project: str) -> Finding:
 
 
 def _billing(project: str) -> Finding:
-    if _call("cloudbilling", f"v1/projects/{project}/billingInfo").get("billingEnabled"):
+    if call("cloudbilling", f"v1/projects/{project}/billingInfo").get("billingEnabled"):
         return Finding("ok", "billing")
     return Finding(
         "missing", f"billing. Run `gcloud billing projects link {project} --billing-account ID`."
@@ -103,7 +124,7 @@ def _billing(project: str) -> Finding:
 
 
 def _quota(project: str, stacks: Sequence[Place]) -> list[Finding]:
-    metrics = {service: _metrics(project, service) for service in {s.backend for s in stacks}}
+    metrics = {api: quota.metrics(project, api) for api in {s.backend for s in stacks}}
     enough, short, unlisted = [], [], []
     for stack in stacks:
         needed, limit = quota.needed(stack), quota.limit(stack, metrics[stack.backend])
@@ -113,44 +134,10 @@ def _quota(project: str, stacks: Sequence[Place]) -> list[Finding]:
             short.append(f"{stack.name} ({limit:g} of {needed} in {stack.zone})")
         else:
             enough.append(stack.name)
-    page = f"https://console.cloud.google.com/iam-admin/quotas?project={project}"
+    page = quota.page(project)
     found = [
         (enough, Finding("ok", f"quota for {', '.join(enough)}")),
         (short, Finding("missing", f"quota for {', '.join(short)}. Ask for more at {page}")),
         (unlisted, Finding("unknown", f"quota for {', '.join(unlisted)}. Look at {page}")),
     ]
     return [finding for names, finding in found if names]
-
-
-def _metrics(project: str, service: str) -> list[dict[str, Any]]:
-    path = f"v1beta1/projects/{project}/services/{service}.googleapis.com/consumerQuotaMetrics"
-    metrics, token = [], None
-    while True:
-        page = _call("serviceusage", path, view="FULL", pageToken=token)
-        metrics += page.get("metrics", [])
-        if not (token := page.get("nextPageToken")):
-            return metrics
-
-
-def _call(api: str, path: str, body: Any = None, **query: str | None) -> dict[str, Any]:
-    """The variable that moves an API's address is the one that gcloud reads."""
-    variable = f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api.upper()}"
-    root = os.environ.get(variable, f"https://{api}.googleapis.com/")
-    headers = {"Authorization": f"Bearer {credentials.access_token()}"}
-    try:
-        answer = requests.request(
-            "POST" if body else "GET",
-            root + path,
-            params=query,
-            json=body,
-            headers=headers,
-            timeout=30,
-        )
-        document = answer.json()
-    except requests.RequestException as error:
-        raise Refused(f"{root} did not answer ({type(error).__name__}).") from None
-    if answer.status_code == 401:
-        raise UserError(f"Google refuses the credentials. {credentials.LOGIN}")
-    if not answer.ok:
-        raise Refused(document.get("error", {}).get("message", answer.reason))
-    return document

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from infra import credentials, names
@@ -11,7 +12,7 @@ from infra.cli import main
 from infra.project import find_project
 from infra.rehearsal.server import ApiError, Server
 from infra.rehearsal.storage import StorageServer
-from infra.setup import files, quota, readiness, state
+from infra.setup import files, quota, readiness, state, toolchain
 from tests.stacks import PROJECT, SHIPPED, discovery, misfits, stack, tool
 from trainer.errors import UserError
 
@@ -155,6 +156,36 @@ def test_init_writes_a_project_and_can_run_again(google, tmp_path):
     other = CliRunner().invoke(main, [*words, "--project", "another-one"])
     assert other.exit_code == 2 and f"names the project {PROJECT}" in other.output
     assert {file: file.read_bytes() for file in written} == written
+
+
+def test_a_project_without_a_toolchain_gets_one_and_keeps_its_comments(tmp_path):
+    project, _ = files.prepare(tmp_path / "lab", PROJECT)
+    assert list(toolchain.repair(project)) == list(toolchain.repair(SHIPPED)) == []
+    both = project.root / "Pulumi.yaml", project.policy_folder / "PulumiPolicy.yaml"
+    written = {file: "# mine\n" + file.read_text() for file in both}
+    for file, text in written.items():
+        assert yaml.safe_load(text)["runtime"]["options"]["toolchain"] == "pip"
+        file.write_text(text.replace("    toolchain: pip\n", ""))
+    assert [finding.verdict for finding in toolchain.repair(project)] == ["ok", "ok"]
+    assert {file: file.read_text() for file in both} == written
+
+    both[0].write_text("runtime: {name: python, options: {virtualenv: .venv}}")
+    both[1].write_text(written[both[1]].replace("pip", "uv"))
+    [finding] = toolchain.repair(project)
+    assert finding.verdict == "missing" and "runtime.options" in finding.text
+    assert "toolchain: uv" in both[1].read_text()
+
+
+@pytest.mark.parametrize(
+    ("printed", "verdict"),
+    [("3.125.0", "missing"), ("v3.99.0", "missing"), ("v3.182.0", "ok"), ("", "unknown")],
+)
+def test_an_old_pulumi_is_reported(tmp_path, monkeypatch, printed, verdict):
+    (tmp_path / "pulumi").write_text(f"#!/bin/sh\necho {printed}\n")
+    (tmp_path / "pulumi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    finding = readiness.pulumi_finding()
+    assert finding.verdict == verdict and ("docs/install" in finding.text) == (verdict != "ok")
 
 
 def test_init_overwrites_nothing(google, tmp_path):
