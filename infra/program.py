@@ -1,8 +1,9 @@
 """The Pulumi program: settings in, components, outputs out."""
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from infra.components.pod import Pod
 from infra.components.registry import Registry
 from infra.components.storage import Storage
 from infra.image import Role, image_for
+from infra.preflight import ownership, quota
 from infra.project import bare_keys, find_project
 from infra.settings import NO_REPOSITORY, CiSettings, Settings, secret_in_config
 from infra.stack import CI_STACK, Place, Stack, resolve, split_project
@@ -38,12 +40,40 @@ def main() -> None:
 
     with _as_one_message():
         if name == CI_STACK:
-            outputs = declare_ci(_config(), preview)
+            config = _config()
+            _warn(ownership.require_own_ci_stack(split_project(config)[0]))
+            outputs = declare_ci(config, preview)
         else:
             stack, uploads = stage(resolve(name, _config(), find_project().root))
-            outputs = declare(stack, uploads, survey(stack, uploads), image)
+            outputs = declare(stack, uploads, _preflight(stack, uploads, preview), image)
     for key, value in outputs.items():
         pulumi.export(key, value)
+
+
+def _preflight(stack: Stack, uploads: Mapping[str, Path], preview: bool) -> Survey:
+    """Every check that needs the cloud. No resource has been declared yet."""
+    _warn(ownership.require_own_stack(stack))
+    found = survey(stack, uploads, preview)
+    _warn(found.warnings)
+    if stack.settings.pod and not found.job_has_ended:
+        _warn(quota.require_quota(stack, preview))
+    if not preview:
+        return found
+    for download in found.downloads:
+        pulumi.log.info(f"`up` will copy {download.describe()} before it rents the pod.")
+    return dataclasses.replace(found, downloads=())
+
+
+def _copy_models(stack: Stack, found: Survey) -> None:
+    with _as_one_message():
+        for download in found.downloads:
+            download.run(stack.project, lambda text: pulumi.log.info(text, ephemeral=True))
+            pulumi.log.info(f"Copied {download.describe()}.")
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        pulumi.log.warn(warning)
 
 
 def declare(
@@ -72,7 +102,10 @@ def declare(
     )
     control = Control(stack, controller_image, [apis, network, storage, identity])
     if stack.settings.pod:
-        Job(stack, image, control, [Pod(stack, found, [control])])
+        ready: list[pulumi.Resource] = [control]
+        if found.downloads:  # the job waits too, since it is what makes the controller rent
+            ready.append(storage.after_doing(lambda: _copy_models(stack, found)))
+        Job(stack, image, control, [*ready, Pod(stack, found, ready)])
     return {
         "bucket": stack.bucket,
         "run": stack.run,

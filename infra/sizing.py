@@ -5,6 +5,7 @@ import os
 from trainer.config import Job
 from trainer.hardware import Accelerator
 from trainer.jobfile import recipe_for
+from trainer.models.config import ModelConfig
 from trainer.parallel.layout import choose_layout, require_plausible_fit
 
 
@@ -20,6 +21,14 @@ def sized(job: Job, vocab_size: int = 1) -> Job:
     return resolve_architecture(
         job.replace({"model.vocab_size": job.model.vocab_size or vocab_size})
     )
+
+
+def with_model(job: Job, model: ModelConfig) -> Job:
+    """To size a job whose `init_from` has been read already."""
+    from trainer.resolve import stretched
+
+    model = stretched(model, job.sequence_length)
+    return job.model_copy(update={"init_from": None, "model": model})
 
 
 def require_fit(job: Job, accelerator: Accelerator) -> None:

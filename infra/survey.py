@@ -6,9 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from infra import credentials, documents, machines, sizing, upgrade
+from infra.preflight import models
 from infra.runtime import decisions, protocol
 from infra.stack import Stack, move_inputs
+from infra.uploads import hub_ids
+from trainer.data.config import TOKENIZER_FILES
 from trainer.errors import UserError
+from trainer.models.config import ModelConfig
 
 MOST_RAW_BYTES = 10**9
 DECLARED = "declared.json"  # in the control bucket: the nodes that reached Pulumi's state
@@ -25,9 +29,11 @@ class Survey:
     job_has_ended: bool = False
     # The TPU nodes to declare, once there has been a pod. Until then, None: all of them.
     own_nodes: tuple[str, ...] | None = None
+    downloads: tuple[models.Download, ...] = ()  # from the Hub to the bucket, before the pod
+    warnings: tuple[str, ...] = ()
 
 
-def survey(stack: Stack, uploads: Mapping[str, Any]) -> Survey:
+def survey(stack: Stack, uploads: Mapping[str, Any], preview: bool = False) -> Survey:
     """`stack` has been staged, and `uploads` are the objects that this `up` will add."""
     with credentials.storage_client(stack.project) as client:
         # Listing, unlike a look-up by name, cannot mistake a stranger's bucket for ours.
@@ -41,9 +47,8 @@ def survey(stack: Stack, uploads: Mapping[str, Any]) -> Survey:
         for name in read:
             _check_region(stack, name, regions.get(name) or _region_of(client, name))
         _check_inputs(stack, paths, exists)
-        if not stack.sample:
-            _check_job(stack, exists, uploads)
         ended = exists and _has_ended(stack)
+        on_hub = [] if ended else _check_work(stack, exists, uploads, preview)
         return Survey(
             bucket_exists=exists,
             has_format_1_hosts=exists and upgrade.has_format_1_hosts(stack),
@@ -51,6 +56,8 @@ def survey(stack: Stack, uploads: Mapping[str, Any]) -> Survey:
             foreign_buckets=tuple(name for name in read if name not in regions),
             job_has_ended=ended,
             own_nodes=_own_nodes(stack, ended, stack.names.control_bucket in regions),
+            downloads=tuple(found.download for found in on_hub if found.download),
+            warnings=tuple(found.warning for found in on_hub if found.warning),
         )
 
 
@@ -135,24 +142,61 @@ def _check_inputs(stack: Stack, paths: list[str], bucket_exists: bool) -> None:
         )
 
 
-def _check_job(stack: Stack, bucket_exists: bool, uploads: Mapping[str, Any]) -> None:
-    """What the trainer would refuse on the pod, as far as that needs no tokenizer or data."""
+def _check_work(
+    stack: Stack, bucket_exists: bool, uploads: Mapping[str, Any], preview: bool
+) -> list[models.Found]:
+    """What the trainer would refuse on the pod, as far as that needs no tokenizer or data.
+
+    Returns what it will read of the Hub.
+    """
+    from trainer.pretrained.source import open_source, published_model
     from trainer.runs import Run
     from trainer.training import identity
 
+    ids, on_hub = hub_ids(stack), []
+
+    def look_up(name: str, weights: bool) -> models.Found:
+        on_hub.append(models.look_up(stack, name, weights, bucket_exists, preview))
+        return on_hub[-1]
+
+    def hub_model(name: str) -> tuple[ModelConfig | None, bool]:
+        """The model, if it can be read from here, and whether it may bring a tokenizer."""
+        found = look_up(name, weights=True)
+        model = None if found.config is None else published_model(name, found.config)
+        return model, found.has_tokenizer is not False
+
+    if stack.sample:
+        for name in ids:
+            hub_model(name)
+        return on_hub
     run, job = Run(stack.run), stack.job
     stored = identity.existing_description(run) if bucket_exists else None
-    if job.init_from and not sizing.is_known_offline(job):
-        # Uploaded weights were sized from the local files, and a gated model's token is the pod's.
-        on_hub = not job.init_from.startswith("gs://")
-        if _is_coming(stack, job.init_from, uploads) or (on_hub and stack.settings.secrets):
-            return
+    earlier = run.job() if stored else None
+    # A run that resumes has its own weights and tokenizer.
+    resumed = earlier if earlier and run.checkpoints() else None
+    model, has_tokenizer = None, False
+    if job.init_from and resumed and resumed.init_from == job.init_from:
+        model, has_tokenizer = resumed.model, True
+    elif job.init_from in ids:
+        model, has_tokenizer = hub_model(job.init_from)
+    elif job.init_from and _is_coming(stack, job.init_from, uploads):  # sized from the local files
+        folder = job.init_from.split("/")[4]
+        names = {name.rpartition("/")[2] for name in uploads if f"/{folder}/" in name}
+        has_tokenizer = bool(names & {"run.json", *TOKENIZER_FILES})
+    elif job.init_from:
+        source = open_source(job.init_from)
+        model, has_tokenizer = source.model, source.tokenizer() is not None
+    has_tokenizer |= bool(resumed and resumed.tokenizer == job.tokenizer)
+    if job.tokenizer in ids and not has_tokenizer:
+        look_up(job.tokenizer, weights=False)
+    if model:
+        job = sizing.with_model(job, model)
         sizing.require_fit(job, stack.accelerator)
-    if stored:
-        earlier = run.job()
+    if stored and earlier and sizing.is_known_offline(job):
         job = sizing.sized(job, earlier.model.vocab_size or 1)
         was = identity.of_job(earlier, stored["batch"], "")
         identity.require_same(run, was, identity.of_job(job, job.batch or stored["batch"], ""))
+    return on_hub
 
 
 def _has_ended(stack: Stack) -> bool:

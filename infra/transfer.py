@@ -1,4 +1,4 @@
-"""Copy local files to a bucket: in parallel, checksummed, and resumable with no local state.
+"""Copy files to a bucket: in parallel, checksummed, and resumable with no local state.
 
 A large file goes up as parts that the bucket then joins. Parts that an interrupted copy left are
 known by their checksums and are not sent again.
@@ -10,7 +10,7 @@ import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -126,6 +126,44 @@ def upload(copies: Sequence[Copy], bucket: Any, overwrite: bool, parallel: int) 
     )
 
 
+def relay(
+    copy: Copy,
+    read: Callable[[int, int], bytes],
+    verify: Callable[[Iterator[bytes]], None],
+    bucket: Any,
+    parallel: int = 8,
+) -> None:
+    """Copy a file that `read` gives by ranges, holding `parallel` parts at a time.
+
+    `verify` is given the content in order, and raises to keep it from its name. So a part that an
+    interrupted copy left is read again, and only not sent again.
+    """
+    folder, size = f"gs://{bucket.name}/{copy.parts}", copy.source.size
+    there = {file.path: (file.size, file.crc32c) for file in files.objects(folder)}
+    numbers, whole, crcs = range(max(1, -(-size // PART))), 0, []
+
+    def send(number: int) -> bytes:
+        content = read(number * PART, min(size, (number + 1) * PART))
+        crc = google_crc32c.value(content)
+        if there.get(f"{folder}{number}") != (len(content), crc):
+            _put(bucket.blob(f"{copy.parts}{number}"), content, crc, copy)
+        return content
+
+    def parts() -> Iterator[bytes]:
+        nonlocal whole
+        with ThreadPoolExecutor(parallel) as pool:
+            for first in numbers[::parallel]:
+                for content in pool.map(send, numbers[first : first + parallel]):
+                    whole = google_crc32c.extend(whole, content)
+                    crcs.append(google_crc32c.value(content))
+                    yield content
+
+    verify(parts())
+    _join(bucket, dataclasses.replace(copy, crc32c=whole, part_crc32cs=tuple(crcs)))
+    spent = list(bucket.list_blobs(prefix=copy.parts, retry=storage.retry()))
+    bucket.delete_blobs(spent, on_error=lambda missing: None, retry=storage.retry())
+
+
 def _with_checksums(copy: Copy, progress: Progress) -> Copy:
     whole, parts = 0, []
     for start in range(0, max(copy.source.size, 1), PART):
@@ -165,12 +203,12 @@ def _join(bucket: Any, copy: Copy) -> None:
             compose(f"{level[first].name}+", level[first : first + MOST_JOINED])
             for first in range(0, len(level), MOST_JOINED)
         ]
-    if level[0].crc32c != _encoded(copy.crc32c):
+    if len(copy.part_crc32cs) > 1 and level[0].crc32c != _encoded(copy.crc32c):
         raise _corrupted(copy)
     compose(copy.name, level)
 
 
 def _corrupted(copy: Copy) -> click.ClickException:
     return click.ClickException(
-        f"{copy.source.path} arrived with another checksum and was not kept. Push it again."
+        f"{copy.source.path} arrived with another checksum and was not kept. Try again."
     )

@@ -4,10 +4,11 @@ import dataclasses
 import hashlib
 from pathlib import Path
 
-from infra.stack import OWN_BUCKET, Stack, move_inputs
+from infra.stack import OWN_BUCKET, Place, Stack, move_inputs
 from trainer.data.config import HUB_PREFIX
 from trainer.data.files import expand, locate
 from trainer.errors import UserError
+from trainer.pretrained import copies
 
 MOST_BYTES = 100 * 10**6
 MOST_FILES = 200  # each is a Pulumi resource
@@ -45,7 +46,23 @@ def stage(stack: Stack) -> tuple[Stack, dict[str, Path]]:
         return f"gs://{stack.bucket}/{folder}/{Path(path).relative_to(base).as_posix()}"
 
     job, sample = move_inputs(stack.job, stack.sample, move)
-    return dataclasses.replace(stack, job=job, sample=sample), uploads
+    staged = dataclasses.replace(stack, job=job, sample=sample)
+    if hub_ids(staged):
+        environment = {copies.VARIABLE: hub_folder(stack), **stack.settings.environment}
+        settings = stack.settings.model_copy(update={"environment": environment})
+        staged = dataclasses.replace(staged, settings=settings)
+    return staged, uploads
+
+
+def hub_ids(stack: Stack) -> list[str]:
+    """The models and tokenizers on the Hub that a staged stack's work names."""
+    named = [stack.sample.model] if stack.sample else [stack.job.init_from, stack.job.tokenizer]
+    return sorted({name for name in named if name and name != "bytes" and "://" not in name})
+
+
+def hub_folder(place: Place) -> str:
+    """Where `up` copies them."""
+    return f"gs://{place.bucket}/hub"
 
 
 def _files(path: Path, is_data: bool) -> tuple[Path, list[Path]]:

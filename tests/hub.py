@@ -1,7 +1,11 @@
-"""A stand-in for the Hugging Face Hub on loopback, which keeps what is committed to it."""
+"""A stand-in for the Hugging Face Hub on loopback, which serves and keeps repositories."""
 
 import base64
+import contextlib
+import hashlib
 import json
+
+from huggingface_hub import constants, hf_api
 
 from infra.rehearsal.server import ApiError, Response, Server
 
@@ -21,9 +25,55 @@ class Hub(Server):
                 ("POST", r"/\w+/[\w-]+\.git/info/lfs/objects/batch", self._offer_places),
                 ("PUT", r"/large/(\w+)", self._keep_large),
                 ("POST", f"{repository}/commit/main", self._commit),
+                ("GET", rf"{repository}(?:/revision/\w+)?", self._describe),
+                ("GET HEAD", r"/(\w+/[\w-]+)/resolve/(\w+)/([^/]+)", self._serve),
             ]
         )
         self.repositories, self.settings, self._large = {}, {}, {}
+        self.gated, self.private = set(), set()
+        self.served = []  # the name of the file, for each range
+        self.tamper = lambda name, start, content: content  # it may raise, too
+        self._revisions = {}
+        # The stand-in's APIs have no use for HEAD.
+        handler = self._listener.RequestHandlerClass
+        self._listener.RequestHandlerClass = type("Head", (handler,), {"do_HEAD": handler.respond})
+
+    def publish(self, name, files):
+        """Returns the new revision. Earlier ones stay."""
+        revision = hashlib.sha1(repr((name, files)).encode()).hexdigest()
+        self.repositories[name] = self._revisions[revision] = dict(files)
+        self._revisions[name] = revision
+        return revision
+
+    def _refusal(self, request, name, closed):
+        given = request.headers["Authorization"]
+        if name not in self.repositories or (name in closed and given != f"Bearer {TOKEN}"):
+            is_gated = name in self.gated - self.private
+            code = "GatedRepo" if is_gated else "RepoNotFound"
+            status = 401 if not given else 403 if is_gated else 404
+            return Response(status=status, headers={"X-Error-Code": code})
+        return None
+
+    def _describe(self, request, name):
+        """Anyone may list a gated repository."""
+        if refusal := self._refusal(request, name, self.private):
+            return refusal
+        revision = request.path.partition("/revision/")[2] or self._revisions[name]
+        siblings = [{"rfilename": file} for file in self._revisions[revision]]
+        return {"id": name, "sha": revision, "siblings": siblings}
+
+    def _serve(self, request, name, revision, file):
+        if refusal := self._refusal(request, name, self.gated | self.private):
+            return refusal
+        content = self._revisions[revision][file]
+        if request.method == "HEAD":
+            etag = hashlib.sha1(b"blob %d\0%s" % (len(content), content))
+            etag = hashlib.sha256(content) if file.endswith((".safetensors", ".bin")) else etag
+            headers = {"ETag": f'"{etag.hexdigest()}"', "X-Repo-Commit": revision}
+            return Response(headers=headers | {"Content-Length": str(len(content))})
+        start, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        self.served.append(file)
+        return Response(self.tamper(file, start, content[start : last + 1]), 206)
 
     def environment(self, home):
         own = {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_TOKEN": TOKEN}
@@ -71,3 +121,18 @@ class Hub(Server):
             elif kind == "deletedFile":
                 del files[value["path"]]
         return {"commitUrl": f"{self.url}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
+
+
+@contextlib.contextmanager
+def in_use(monkeypatch, home):
+    """A Hub for this process, whose user has no token. The library reads variables only once."""
+    with Hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        settings |= {"HF_TOKEN_PATH": str(home / "token"), "HF_HUB_CACHE": str(home / "cache")}
+        for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        yield hub

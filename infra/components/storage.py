@@ -1,7 +1,9 @@
 """Two buckets: the stack's, which outlives it, and the disposable one that only Pulumi writes."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import pulumi
 import pulumi_gcp as gcp
@@ -52,8 +54,22 @@ class Storage(Component):
                 source=pulumi.FileAsset(file),
                 opts=self.child(*kept, retain_on_delete=True),
             )
+        self._kept = kept
         OnDelete("what-remains", "report", place.bucket, place.bucket, self.child(*kept))
         self.register_outputs({})
+
+    def after_doing(self, work: Callable[[], None]) -> pulumi.Resource:
+        """Something to depend on, which holds back until the bucket exists and `work` is done.
+
+        The engine takes an output where it takes a resource. Nothing of this is in the state.
+        """
+
+        async def do(_: object) -> pulumi.Resource:
+            await asyncio.to_thread(work)
+            return self
+
+        created = pulumi.Output.all(self.urn, *(bucket.id for bucket in self._kept))
+        return cast(pulumi.Resource, created.apply(do))
 
     def _bucket(
         self, label: str, place: Place, name: str, disposable: bool, options: pulumi.ResourceOptions

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from infra.planning import changes, display, offline
+from infra.preflight.ownership import REVIEW_VARIABLE
 from infra.project import Project, find_project
 from infra.setup import state
 from trainer.errors import UserError
@@ -90,10 +91,11 @@ def preview(project: Project, stack: str) -> tuple[str, bool]:
                 backend = Path(scratch).as_uri()
                 state.pulumi(project, backend, "stack", "init", "--no-select", "--", stack)
             words = f"--stack={stack}", f"--policy-pack={project.policy_folder}", "--color=never"
+            variables = {"PULUMI_BACKEND_URL": backend, REVIEW_VARIABLE: "1"}
             done = subprocess.run(
                 ["pulumi", "preview", "--non-interactive", "--suppress-outputs", *words],
                 cwd=project.root,
-                env={"PULUMI_CONFIG_PASSPHRASE": "", **os.environ, "PULUMI_BACKEND_URL": backend},
+                env={"PULUMI_CONFIG_PASSPHRASE": "", **os.environ, **variables},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

@@ -10,11 +10,14 @@ from infra.rehearsal import iam
 from infra.rehearsal.compute import ComputeApi
 from infra.rehearsal.machines import Hosting, Machines
 from infra.rehearsal.server import ApiError
+from infra.rehearsal.service_usage import ServiceUsage
 from infra.rehearsal.storage import StorageServer
 from infra.rehearsal.tpu import TpuApi
 from infra.rehearsal.zone import Zone
 from infra.runtime import protocol
 from infra.runtime.protocol import State
+
+_PROJECT_APIS = ("SERVICEUSAGE", "IAM", "CLOUDRESOURCEMANAGER", "CLOUDBILLING")
 
 
 class Cloud:
@@ -37,11 +40,15 @@ class Cloud:
         self.machines = Machines(folder / "vms", self.iam, self.environment_for, hosting)
         self.zone = Zone(self.machines, self.iam, delay=tick)
         self.tpu, self.compute = TpuApi(self.zone), ComputeApi(self.zone)
+        self.usage = ServiceUsage(self.zone)
+        self.iam.was_enabled = lambda api: api == "secretmanager" and bool(self.machines.secrets)
+        self.hub: str | None = f"{self.usage.url}/no-hub"
+        """The address of the user's Hugging Face Hub. With None, it is whatever they have set."""
         self.closed = threading.Event()
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        for server in (self.storage, self.tpu, self.compute, self.machines):
+        for server in (self.storage, self.tpu, self.compute, self.usage, self.machines):
             self._exits.enter_context(server)
         clock = threading.Thread(target=self._keep_time, daemon=True)
         clock.start()
@@ -55,14 +62,18 @@ class Cloud:
     @property
     def environment(self) -> dict[str, str]:
         """The user's."""
-        return self.environment_for(iam.OWNER)
+        return self.environment_for(iam.OWNER) | ({"HF_ENDPOINT": self.hub} if self.hub else {})
 
     def environment_for(self, account: str) -> dict[str, str]:
+        no_hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(self.folder / "no-hub-cache")}
         return {
             **self.storage.environment_for(None if account == iam.OWNER else account),
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": self.tpu.url,
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": self.compute.url,
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_SECRETMANAGER": self.machines.url,
+            **{f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}": self.usage.url for api in _PROJECT_APIS},
+            # A host reads the bucket's copy of a model, and neither the Hub nor the user's cache.
+            **({} if account == iam.OWNER else no_hub),
             "GOOGLE_OAUTH_ACCESS_TOKEN": iam.token(account),
             "MESHPOD_TICK_SECONDS": str(self.tick),
             **({"no_proxy": "127.0.0.1,localhost"} if "http" in getproxies() else {}),

@@ -1,6 +1,6 @@
 """Who may call what, going only by the grants that the stack has declared."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from infra.rehearsal.server import ApiError, Request
@@ -45,6 +45,8 @@ class Iam:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self.refusals: list[str] = []
+        self.was_enabled: Callable[[str], bool] = lambda service: False
+        """Whether an API was on before any stack."""
 
     def require(self, account: str, permission: str, target: str | None = None) -> None:
         """`target` is the short name of a bucket, repository, secret or service account."""
@@ -53,9 +55,12 @@ class Iam:
             self.refusals.append(refusal)
             raise ApiError(403, refusal)
 
-    def require_service(self, name: str) -> None:
+    def has_service(self, name: str) -> bool:
         services = {inputs["service"] for inputs in self._all("projects.Service")}
-        if f"{name}.googleapis.com" not in services:
+        return f"{name}.googleapis.com" in services or self.was_enabled(name)
+
+    def require_service(self, name: str) -> None:
+        if not self.has_service(name):
             raise ApiError(403, f"The {name} API has not been used in the project, or is disabled.")
 
     def require_account(self, address: str) -> None:

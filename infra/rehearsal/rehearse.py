@@ -21,7 +21,7 @@ from infra.rehearsal.session import Session, placeholder_image
 from infra.rehearsal.shrink import shrink
 from infra.runtime.protocol import Outcome
 from infra.stack import Stack, resolve
-from infra.uploads import stage
+from infra.uploads import hub_ids, stage
 from trainer.errors import UserError
 
 PROJECT = "rehearsal"
@@ -59,6 +59,9 @@ def rehearse(
         config |= {"job": shrunk.job.to_dict(), "sample": None, **_without_limits()}
         small, _ = stage(resolve(stack.name, _present(config), root))  # refuses a missing file
         cloud, image = exits.enter_context(_cloud(stack, folder, in_containers))
+        if hub_ids(small):  # such as the tokenizer of the user's own prepared data
+            _say(f"The small job names {', '.join(hub_ids(small))}, which comes from the Hub.")
+            cloud.hub = None
         session = Session(cloud, stack.name, _present(config | image))
         exits.enter_context(record.recording(cloud, session.config))
         deployment = Deployment(exits.enter_context(Record(record.folder, stack.name).attached()))

@@ -19,9 +19,11 @@ def survey(name="v3-8", **settings):
 
 def test_sampling_reads_none_of_the_training_jobs_inputs(gcs, tmp_path):
     (tmp_path / "test.tsv").write_text("a pod")
-    sample = {"model": "google-t5/t5-small", "input": "test.tsv"}
+    (tmp_path / "t5").mkdir()
+    (tmp_path / "t5/config.json").write_text("{}")
+    sample = {"model": "./t5", "input": "test.tsv"}
     staged, uploads = stage(stack(root=tmp_path, job=job("gone.tsv"), sample=sample))
-    assert [file.name for file in uploads.values()] == ["test.tsv"]
+    assert [file.name for file in uploads.values()] == ["config.json", "test.tsv"]
     assert module.survey(staged, uploads) == module.Survey()
 
 

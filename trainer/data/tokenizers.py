@@ -17,6 +17,7 @@ import tokenizers
 from trainer.data import fast_bpe, files, tokenizer_formats
 from trainer.data.config import TOKENIZER_FILES, is_hub_id
 from trainer.errors import UserError
+from trainer.pretrained.copies import find_copy
 
 CONFIG = "tokenizer_config.json"
 FORMAT = 1
@@ -264,6 +265,8 @@ def _folder_reader(folder: str) -> Read:
 def _hub_reader(repository: str) -> Read:
     if not is_hub_id(repository):
         raise UserError(f"There is no tokenizer at {repository}. {KINDS}")
+    if copy := find_copy(repository):
+        return _folder_reader(copy.folder)
     import huggingface_hub
     from huggingface_hub import errors
 

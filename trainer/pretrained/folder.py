@@ -8,6 +8,7 @@ from typing import Any
 from trainer.data import files
 from trainer.data.config import is_hub_id
 from trainer.errors import Exit, UserError
+from trainer.pretrained.copies import find_copy
 
 
 class HubUnreachable(UserError):
@@ -20,13 +21,15 @@ class Folder:
     def __init__(self, name: str) -> None:
         self.name = name
         self.on_hub = is_hub_id(name)
+        copy = find_copy(name) if self.on_hub else None
+        self._path = copy.folder if copy and copy.has_weights else None if self.on_hub else name
 
     def first(self, names: Sequence[str]) -> tuple[str, files.File] | None:
         """The first of these files that exists. One on the Hub is downloaded to its cache."""
         outage = None
         for name in names:
             try:
-                path = self._download(name) if self.on_hub else posixpath.join(self.name, name)
+                path = posixpath.join(self._path, name) if self._path else self._download(name)
             except HubUnreachable as error:  # a later name may still be in the cache
                 outage, path = error, None
             if path and (file := files.stat(path)):

@@ -13,6 +13,7 @@ from trainer.errors import UserError
 from trainer.models.architecture import Architecture
 from trainer.models.decoder import INIT_STD
 from trainer.pretrained.adapters import ADAPTERS
+from trainer.pretrained.copies import WEIGHT_FILES
 from trainer.pretrained.folder import Folder, read_json
 from trainer.pretrained.source import Published
 from trainer.pretrained.tensors import FLOATS, Tensor, safetensors_in
@@ -20,12 +21,6 @@ from trainer.pretrained.torch_files import torch_tensors_in
 
 Box = tuple[range, ...]
 
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _READERS = 4
 _ELEMENTS_A_READ = 2**21
 _ALIGNMENT = 64  # a CPU device takes over an array that is aligned so, instead of copying it
@@ -123,9 +118,9 @@ class Importer:
 
 
 def _tensors(folder: Folder) -> dict[str, Tensor]:
-    found = folder.first(_WEIGHT_FILES)
+    found = folder.first(WEIGHT_FILES)
     if found is None:
-        raise UserError(f"{folder.name} has no weights. It needs {' or '.join(_WEIGHT_FILES)}.")
+        raise UserError(f"{folder.name} has no weights. It needs {' or '.join(WEIGHT_FILES)}.")
     kind, file = found
     read = safetensors_in if "safetensors" in kind else torch_tensors_in
     if not kind.endswith(".json"):

@@ -82,6 +82,13 @@ def _published(name: str) -> Published:
             f"{hub if folder.on_hub else ''}. Name a run, an export, or a Hugging Face model."
         )
     config = read_json(found[1])
+    model, ours = published_model(name, config), config.get("meshpod", {})
+    task = {key: ours[key] for key in TASK_KEYS if key in ours}
+    return Published(name, model, task, folder, config)
+
+
+def published_model(name: str, config: dict[str, Any]) -> ModelConfig:
+    """The model that a config.json describes."""
     family = str(config.get("model_type"))
     if family not in ADAPTERS:
         raise UserError(
@@ -92,8 +99,6 @@ def _published(name: str) -> Published:
         model = validate(ModelConfig, {"family": family, **ADAPTERS[family].read(config)})
     except UserError as error:
         raise UserError(f"Cannot use the config.json of {name}: {error.message}") from None
-    ours = config.get("meshpod", {})
-    if ours.get("format", FORMAT) > FORMAT:
+    if config.get("meshpod", {}).get("format", FORMAT) > FORMAT:
         raise UserError(f"{name} was exported by a newer meshpod. Upgrade to read it.")
-    task = {key: ours[key] for key in TASK_KEYS if key in ours}
-    return Published(name, model, task, folder, config)
+    return model

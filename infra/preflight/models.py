@@ -1,0 +1,181 @@
+"""The Hub models and tokenizers that a job needs, and their one copy in the stack's bucket.
+
+The job keeps the Hub's ids, so its hash and its run stay the same. A variable tells the trainer
+where the copies are.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+from infra import credentials, rest, transfer
+from infra.preflight.hub import Denied, HubFile, Repository
+from infra.stack import Stack
+from infra.uploads import hub_folder
+from trainer.data import files
+from trainer.data.config import TOKENIZER_FILES
+from trainer.errors import UserError
+from trainer.pretrained import copies
+from trainer.pretrained.copies import HubCopy
+from trainer.pretrained.folder import HubUnreachable, read_json
+
+_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+
+
+@dataclasses.dataclass(frozen=True)
+class Download:
+    """A copy that `up` has yet to make."""
+
+    source: Repository
+    files: list[HubFile]
+    copy: HubCopy
+
+    def describe(self) -> str:
+        size = decimal(sum(self.copy.sizes.values()))
+        return f"{self.copy.repository} ({size}) from the Hugging Face Hub to {self.copy.folder}"
+
+    def run(self, project: str, report: Callable[[str], None]) -> None:
+        """Goes on from where an earlier call was interrupted."""
+        there, total, done = _present(self.copy), sum(self.copy.sizes.values()), 0
+
+        def count(size: int) -> None:
+            nonlocal done
+            done += size
+            report(f"Copying {self.copy.repository}: {decimal(done)} of {decimal(total)}")
+
+        try:
+            with credentials.storage_client(project) as client:
+                bucket = client.bucket(self.copy.root.split("/")[2])
+                for file in self.files:
+                    if there.get(file.name) == file.size:  # it got its name once it was verified
+                        count(file.size)
+                    else:
+                        self._send(file, bucket, count)
+        except (Denied, HubUnreachable) as error:
+            reason = getattr(error, "message", "The Hugging Face Hub refused a file.")
+            raise UserError(f"{reason} Run `pulumi up` again; the copy goes on.") from None
+        self.copy.mark_complete()
+
+    def _send(self, file: HubFile, bucket: Any, count: Callable[[int], None]) -> None:
+        digest = hashlib.sha256()
+        if len(file.etag) == 40:
+            digest = hashlib.sha1(f"blob {file.size}\0".encode())
+        is_hash = re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.etag)
+
+        def verify(parts: Iterator[bytes]) -> None:
+            for part in parts:
+                digest.update(part)
+                count(len(part))
+            if is_hash and digest.hexdigest() != file.etag:
+                raise HubUnreachable(f"{source.path} arrived with another checksum.")
+
+        source = files.File(f"{self.copy.repository}/{file.name}", file.size)
+        copy = transfer.Copy(source, f"{self.copy.folder}/{file.name}")
+        transfer.relay(copy, functools.partial(self.source.read, file.name), verify, bucket)
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    """What is known of a repository. Nothing is, if only the hosts can read it."""
+
+    config: dict[str, Any] | None = None
+    has_tokenizer: bool | None = None
+    download: Download | None = None
+    warning: str | None = None
+
+
+def look_up(stack: Stack, name: str, weights: bool, bucket_exists: bool, preview: bool) -> Found:
+    """Refuses what the hosts could not read. Without `weights`, only the tokenizer is wanted."""
+    environment, root = stack.settings.environment, hub_folder(stack)
+    if "HF_ENDPOINT" in environment:  # the user's token is not for a server that a config names
+        return _left_to_hosts(name, "the stack's environment sets HF_ENDPOINT")
+    given = environment.get(copies.VARIABLE, root)
+    is_copied = given == root
+    copy = copies.find_copy(name, given) if given and (bucket_exists or not is_copied) else None
+    if copy and (copy.has_weights or not weights) and copy.sizes.items() <= _present(copy).items():
+        config = files.File(f"{copy.folder}/config.json", copy.sizes.get("config.json", 0))
+        return Found(read_json(config) if weights else None, _has_tokenizer(copy))
+    try:
+        source = _open(stack, name, copy.revision if copy else None, is_copied)
+        wanted = source.tokenizer_files()
+        wanted += source.model_files() if weights or (copy and copy.has_weights) else []
+        described = source.read_json("config.json") if weights else None
+    except rest.Refused as refusal:
+        return _left_to_hosts(name, f"you cannot read the secret that it needs. {refusal}")
+    except (Denied, HubUnreachable) as error:
+        reason = getattr(error, "message", f"The Hugging Face Hub refused a file of {name}.")
+        if preview or not is_copied:
+            return Found(warning=f"{reason} It was not checked.")
+        raise UserError(
+            f"{reason} Try again. To let every host download it at the pod's price, set "
+            f'`environment: {{{copies.VARIABLE}: ""}}`.'
+        ) from None
+    copy = HubCopy(root, name, source.revision, {file.name: file.size for file in wanted})
+    if not (weights or _has_tokenizer(copy)):
+        raise UserError(f"{name} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}.")
+    download = Download(source, wanted, copy) if is_copied else None
+    return Found(described, _has_tokenizer(copy), download)
+
+
+def _open(stack: Stack, name: str, revision: str | None, is_copied: bool) -> Repository:
+    """Tries the user's own token, which serves only for a copy, then none, then the stack's."""
+    import huggingface_hub
+
+    local = huggingface_hub.get_token() if is_copied else None
+    secrets = stack.settings.secrets
+    secret = next((secrets[key] for key in _TOKEN_VARIABLES if key in secrets), None)
+
+    def tokens() -> Iterator[str | None]:
+        yield from dict.fromkeys([local, None])
+        if secret:
+            yield _read_secret(stack.project, secret)
+
+    gated = False
+    for token in tokens():
+        try:
+            return Repository(name, token, revision)
+        except Denied as denial:
+            gated |= denial.gated
+    problem = (
+        f"{name} is gated. Accept its terms at https://huggingface.co/{name}."
+        if gated
+        else f"{name} is no local path, and on the Hugging Face Hub it is private or absent."
+    )
+    tried = ["your own token"] * bool(local) + [f"the secret {secret}"] * bool(secret)
+    state = f"The Hub refuses {' and '.join(tried)}." if tried else "There is no token."
+    own = "Run `hf auth login` or set HF_TOKEN, or store" if is_copied else "Store"
+    raise UserError(
+        f"{problem} {state} {own} a token that may read it in Secret Manager and set "
+        "`secrets: {HF_TOKEN: NAME}`."
+    )
+
+
+def _read_secret(project: str, name: str) -> str:
+    try:
+        return rest.secret(project, name)
+    except rest.Refused as refusal:
+        if refusal.status != 404:
+            raise
+        raise UserError(
+            f"The secret {name} does not exist in {project}, or has no version. Store the token "
+            f"with `gcloud secrets create {name} --project {project} --data-file=-`."
+        ) from None
+
+
+def _left_to_hosts(name: str, reason: str) -> Found:
+    return Found(warning=f"{name} is not checked or copied, so every host downloads it: {reason}")
+
+
+def _present(copy: HubCopy) -> dict[str, int]:
+    if not files.in_bucket(copy.folder):
+        return copy.sizes
+    return {file.path.rpartition("/")[2]: file.size for file in files.objects(f"{copy.folder}/")}
+
+
+def _has_tokenizer(copy: HubCopy) -> bool:
+    return any(name in copy.sizes for name in TOKENIZER_FILES)

@@ -1,0 +1,163 @@
+"""Refuses a pod that exceeds the project's quota. Google's provider would retry for hours."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from infra import documents, rest
+from infra.preflight.usage import Holding, holdings
+from infra.runtime import protocol
+from infra.setup import quota
+from infra.stack import Place, Stack
+from trainer import hardware
+from trainer.errors import UserError
+
+_ENABLING_SECONDS = 180
+
+
+@dataclasses.dataclass(frozen=True)
+class Shortfall:
+    limit: quota.Limit
+    others: list[Holding]  # which hold some of it
+
+
+def require_quota(stack: Stack, preview: bool) -> list[str]:
+    """For a stack that wants a pod. Returns warnings."""
+    if not stack.settings.check_quota:
+        return []
+    try:
+        metrics = _metrics(stack, preview)
+    except rest.Refused as refusal:
+        return [_unchecked(stack, str(refusal))]
+    held = holdings(stack)
+    if shortfall := _shortfall(stack, metrics, held):
+        problem = _describe(stack, shortfall)
+        if _is_being_rented(stack):  # a lower limit or a new job must still reach the controller
+            return [f"{problem} The controller cannot rent this pod anew until there is enough."]
+        raise UserError(f"{problem}\n{_fixes(stack, metrics, held)}")
+    if quota.own_limit(stack, metrics) is None:
+        return [_unchecked(stack, f"Google lists no quota that fits {stack.accelerator.name}.")]
+    return []
+
+
+def _metrics(place: Place, preview: bool) -> list[quota.Metric]:
+    """A new project may show no quota for an API that is off. `up` is about to enable it anyway."""
+    failure = rest.Refused("Google lists no quota for the project.")
+    try:
+        if listed := quota.metrics(place.project, place.backend):
+            return listed
+    except rest.Refused as refusal:
+        failure = refusal
+    service = f"{place.backend}.googleapis.com"
+    path = f"v1/projects/{place.project}/services/{service}"
+    is_disabled = False
+    with contextlib.suppress(rest.Refused):
+        is_disabled = rest.call("serviceusage", path).get("state") == "DISABLED"
+    if not is_disabled:
+        raise failure
+    if preview:
+        raise rest.Refused(f"{service} is not enabled yet. `up` enables it, and then checks.")
+    rest.call("serviceusage", f"{path}:enable", {})
+    deadline = time.monotonic() + _ENABLING_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(rest.Refused):
+            if listed := quota.metrics(place.project, place.backend):
+                return listed
+        time.sleep(protocol.tick_seconds())
+    raise failure
+
+
+def _shortfall(
+    place: Place, metrics: Sequence[quota.Metric], held: Sequence[Holding]
+) -> Shortfall | None:
+    """The stack's own pod does not count against it: it is kept, or deleted first."""
+    alike = [each for each in held if each.shares_quota_with(place)]
+    gpus = [each for each in held if each.accelerator.platform == "gpu"]
+    needed = quota.needed(place)
+    for limit, holders in (
+        (quota.own_limit(place, metrics), alike),
+        (quota.all_gpus_limit(place, metrics), gpus),
+    ):
+        others = [each for each in holders if not each.is_own]
+        has_it = sum(each.amount for each in holders if each.is_own) >= needed
+        if limit and not has_it and needed + sum(each.amount for each in others) > limit.value:
+            return Shortfall(limit, others)
+    return None
+
+
+def _is_being_rented(stack: Stack) -> bool:
+    """Whether the controller has an unfinished job for this very pod, which may be queued."""
+    from infra.runtime.records import Objects, Records
+
+    control = Objects(stack.names.control_bucket)
+    pod, _ = control.load(protocol.Pod, protocol.POD)
+    job, _ = control.load(protocol.Job, protocol.JOB)
+    if not (pod and job) or Records(stack.bucket, stack.names.pod).state()[0].outcome:
+        return False
+
+    def kind(pod: protocol.Pod, job: protocol.Job) -> tuple[object, ...]:
+        labels = [node["labels"] for node in pod.nodes]
+        # An instance group's document names no machine type or tariff. Its price tells them apart.
+        return pod.zone, job.devices, labels or job.dollars_per_hour
+
+    return kind(pod, job) == kind(documents.pod(stack), documents.job(stack, image=""))
+
+
+def _describe(place: Place, shortfall: Shortfall) -> str:
+    limit, others = shortfall.limit, shortfall.others
+    name = limit.metric + (" (GPUS_ALL_REGIONS)" if limit.metric == quota.ALL_GPUS else "")
+    text = (
+        f"Not enough quota: {_size(place)} ({place.settings.provisioning}) needs "
+        f"{quota.needed(place)} of {name}, and the project's limit {limit.scope} is "
+        f"{limit.value:,.0f}."
+    )
+    if others:
+        names = ", ".join(each.name for each in others[:3]) + (", ..." if others[3:] else "")
+        text += f" Of that, {sum(each.amount for each in others)} are in use by {names}."
+    return text
+
+
+def _fixes(place: Place, metrics: Sequence[quota.Metric], held: Sequence[Holding]) -> str:
+    def command(key: str, value: object) -> str:
+        return f"`pulumi config set {key} {value} --stack {place.name}`"
+
+    def fits(other: Place) -> bool:
+        return bool(quota.own_limit(other, metrics)) and not _shortfall(other, metrics, held)
+
+    lines = [f"Ask for more at {quota.page(place.project)}"]
+    if smaller := next(filter(fits, _smaller(place)), None):
+        changes = {"accelerator": smaller.accelerator.name, "slices": smaller.accelerator.slices}
+        now = {"accelerator": place.accelerator.name, "slices": place.accelerator.slices}
+        commands = [command(key, value) for key, value in changes.items() if value != now[key]]
+        lines.append(f"{_size(smaller)} fits: {' and '.join(commands)}.")
+    else:
+        lines.append(f"No smaller {place.accelerator.generation} fits in {place.zone}.")
+    lines.append(f"If that page shows enough, skip this check: {command('check_quota', 'false')}.")
+    return "\n".join(lines)
+
+
+def _smaller(place: Place) -> list[Place]:
+    """The pods of this generation that the zone offers, largest first."""
+    now = place.accelerator
+    generation = hardware.GENERATIONS[now.generation]
+    kinds = [hardware.accelerator(now.name, slices) for slices in range(now.slices - 1, 0, -1)]
+    kinds += [
+        hardware.accelerator(f"{now.generation}-{chips * generation.counted_per_chip}")
+        for chips in reversed(generation.chips)
+        if chips < now.chips // now.slices
+    ]
+    offered = [kind for kind in kinds if place.zone in place.offer.zones_for(kind)]
+    return [dataclasses.replace(place, accelerator=kind) for kind in offered]
+
+
+def _size(place: Place) -> str:
+    accelerator = place.accelerator
+    return f"{accelerator.slices} x " * (accelerator.slices > 1) + accelerator.name
+
+
+def _unchecked(place: Place, reason: str) -> str:
+    return (
+        f"The quota was not checked: {reason} This pod needs {quota.needed(place)} in "
+        f"{place.zone}; see {quota.page(place.project)}"
+    )
