@@ -18,6 +18,7 @@ COMMANDS = {
     "ssh": ("infra.operations.commands", "Open a shell on a host or on the control VM."),
     "stop": ("infra.operations.commands", "Stop the job at a checkpoint and release the pod."),
     "resume": ("infra.operations.commands", "Start a stopped or failed job again."),
+    "diagnose": ("infra.operations.diagnose", "Write one file for a bug report, with no secrets."),
 }
 _EXTRA = ("docker", "google.cloud", "grpc", "pulumi")
 
