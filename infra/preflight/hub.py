@@ -14,7 +14,8 @@ from trainer.errors import UserError
 from trainer.pretrained.copies import WEIGHT_FILES
 from trainer.pretrained.folder import HubUnreachable
 
-_BESIDE_A_TOKENIZER = (
+ALL_TOKENIZER_FILES = (
+    *TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "merges.txt",
@@ -54,8 +55,7 @@ class Repository:
             self._describe(probe)
 
     def tokenizer_files(self) -> list[HubFile]:
-        names = (*TOKENIZER_FILES, *_BESIDE_A_TOKENIZER)
-        return [self._describe(name) for name in names if name in self._names]
+        return [self._describe(name) for name in ALL_TOKENIZER_FILES if name in self._names]
 
     def model_files(self) -> list[HubFile]:
         """The config, and the weights in the one format that the trainer would choose."""

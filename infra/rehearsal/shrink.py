@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from infra.preflight.hub import ALL_TOKENIZER_FILES
 from infra.stack import Stack, move_inputs
 from trainer.config import Job, load_job
-from trainer.data.config import SYNTHETIC, names_files, prepared_files
+from trainer.data.config import SYNTHETIC, TOKENIZER_FILES, is_hub_id, names_files, prepared_files
 from trainer.parallel.layout import AXES, choose_layout
 
 # Sizes whose defaults follow from the layers, width and heads.
@@ -41,10 +43,26 @@ def shrink(stack: Stack, overrides: Sequence[str], folder: Path) -> Shrunk:
         notes = []
     if stack.job.init_from and not job.init_from:
         notes.append(f"Random weights stand in for {stack.job.init_from}.")
+    if job.tokenizer != "bytes" and is_hub_id(job.tokenizer):
+        job = job.replace({"tokenizer": _from_cache(job.tokenizer, folder / "tokenizer")})
     job, _ = move_inputs(job, None, lambda path: path if "://" in path else os.path.abspath(path))
     layout, model = choose_layout(job, stack.accelerator), job.model
     size = f"The model has {model.layers} layers of width {model.width}: {layout.describe()}."
     return Shrunk(job, [size, *notes])
+
+
+def _from_cache(tokenizer: str, folder: Path) -> str:
+    """Preparing the data has left its tokenizer on this disk, so the Hub need not be asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = {name: try_to_load_from_cache(tokenizer, name) for name in ALL_TOKENIZER_FILES}
+    cached = {name: path for name, path in paths.items() if isinstance(path, str)}
+    if not cached.keys() & TOKENIZER_FILES:
+        return tokenizer
+    folder.mkdir(exist_ok=True)
+    for name, path in cached.items():
+        shutil.copyfile(path, folder / name)
+    return str(folder)
 
 
 def _is_large(stack: Stack) -> bool:

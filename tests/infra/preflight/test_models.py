@@ -1,11 +1,13 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 from infra import documents, transfer
 from infra.rehearsal import iam
 from infra.rehearsal.server import ApiError
+from infra.rehearsal.shrink import shrink
 from infra.survey import survey
 from infra.uploads import stage
 from tests.hub import TOKEN
@@ -186,3 +188,15 @@ def test_the_hosts_can_be_left_to_download(hub, monkeypatch):
     with pytest.raises(UserError, match=f"did not give {NAME}.*{copies.VARIABLE}"):
         look()
     assert look(preview=True).warnings and look(**off).warnings
+
+
+def test_a_rehearsal_takes_prepared_datas_tokenizer_from_this_disk(tmp_path):
+    for name in ("set.bin", "set.idx"):
+        (tmp_path / name).write_text("")
+    given = stack(root=tmp_path, job=job("set", tokenizer=NAME))
+    assert shrink(given, [], tmp_path).job.tokenizer == NAME
+    cached = tmp_path / "cache/models--group--model"
+    for name, content in {"refs/main": b"abc", "snapshots/abc/vocab.txt": b"words"}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_bytes(content)
+    assert Path(shrink(given, [], tmp_path).job.tokenizer, "vocab.txt").read_bytes() == b"words"
