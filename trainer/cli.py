@@ -81,6 +81,31 @@ def check(
 
 
 @main.command()
+@placement_options
+@click.option("--output", metavar="DIR", help="A folder or gs://... that each host must write to.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 86_400, min_open=True),
+    default=240,
+    show_default=True,
+    help="Seconds after which a check counts as a hang.",
+)
+def selftest(placement: Placement, output: str | None, timeout: float) -> None:
+    """Check the device count, a matmul, a collective and a write, on every host.
+
+    Exits with 70 on a faulty host, and with 69 on one that waited for another in vain.
+    """
+    from trainer import storage
+
+    if output:
+        storage.path(output)  # a bad path is the user's mistake, not a host's fault
+
+    from trainer.selftest import selftest
+
+    selftest(placement, output, timeout)
+
+
+@main.command()
 @click.argument("name", required=False)
 def recipes(name: str | None) -> None:
     """List the recipes, or print the one called NAME."""

@@ -12,6 +12,8 @@ class Exit(enum.IntEnum):
     FAILED = 1  # worth another try
     MISTAKE = 2  # the same command would fail the same way
     DIVERGED = 65  # the loss is not finite
+    PEER_FAILED = 69  # the self-test found nothing wrong here, and another host did not follow
+    HOST_FAILED = 70  # the self-test found a fault on this host
     STOPPED = 75  # asked to stop, and saved first
 
 

@@ -5,9 +5,11 @@ import time
 from typing import Any
 
 from infra.runtime import protocol
-from infra.runtime.decisions import SILENT_TICKS
+
+from infra.runtime.progress import unsaved_limit_minutes
 from infra.runtime.protocol import Host, Job, State
 from infra.runtime.records import Objects, Records
+from infra.runtime.turn import SILENT_TICKS
 from infra.stack import Place
 
 _RUN_KEYS = ("step", "steps", "loss", "tokens_per_second", "mfu", "seconds_left", "checkpoint")
@@ -44,12 +46,17 @@ class Deployment:
             "state": _phase(job, state, is_current),
             "cause": state.outcome and state.outcome.cause,
             "controller_silent": has_pod and now - state.updated > silence,
+            "controller_problem": state.problem if has_pod else None,
             "pod": [{"name": s.name, "state": s.condition, "detail": s.detail} for s in slices],
             "hosts": [_host(host, now - host.updated > silence) for host in self.records.hosts()]
             if has_pod
             else [],
             "run": state.run,
             **{key: run.get(key) for key in _RUN_KEYS},
+            "unsaved_minutes": round(state.unsaved_seconds / 60, 1),
+            "unsaved_minutes_limit": unsaved_limit_minutes(job)
+            if job and job.checkpoint_minutes
+            else None,
             "preemptions": state.account.preemptions,
             "attempts": state.account.attempts,
             "hours": round(state.account.seconds / 3600, 4),
@@ -63,6 +70,8 @@ class Deployment:
 def _phase(job: Job | None, state: State, is_current: bool) -> str:
     if job and not is_current:
         return "waiting for the controller"
+    if job and state.attempt and state.attempt.selftest and not state.outcome:
+        return "testing the hosts"
     if job and state.attempt:
         return "running" if state.attempt.order == "run" else "stopping"
     if state.outcome:
@@ -103,6 +112,12 @@ def describe(report: dict[str, Any]) -> str:
             "needs some minutes after the first `up`; `pulumi destroy` releases the pod without it."
         )
         rows.append(("Warning", warning))
+    if problem := report["controller_problem"]:
+        warning = (
+            "The controller cannot see Google's API. It enforces the limits, but rents nothing, "
+            f"and the pod's state may be stale. {problem}"
+        )
+        rows.append(("Warning", warning))
     for piece in report["pod"]:
         detail = f" ({piece['detail']})" if piece["detail"] else ""
         rows.append(("Pod", f"{piece['name']}: {piece['state']}{detail}"))
@@ -112,8 +127,11 @@ def describe(report: dict[str, Any]) -> str:
         rows.append((label, f"{host['name']}: {host['state']}{problem}"))
     if report["run"]:
         rows.append(("Run", report["run"]))
-    if report["step"] is not None:
+    if report["step"] is not None and report["steps"]:
         rows.append(("Step", _progress(report)))
+    if report["unsaved_minutes_limit"] and not report["cause"]:
+        minutes, limit = report["unsaved_minutes"], report["unsaved_minutes_limit"]
+        rows.append(("Unsaved", f"{minutes:.0f} min billed; the job is stopped at {limit:g}"))
     if report["run"]:
         price = f" at ${report['dollars_per_hour']:,.2f}" if report["dollars_per_hour"] else ""
         rows.append(("Spent", f"${report['dollars']:,.2f} in {report['hours']:.2f} hours{price}"))

@@ -44,6 +44,8 @@ class Agent:
             address=str(vm.metadata("network-interfaces/0/ip")),
             port=_free_port(),
             updated=0,
+            started=time.time(),
+            runs_selftest=True,
         )
         self._reported = self._host
         self._job: Job | None = None
@@ -61,11 +63,14 @@ class Agent:
         with surviving():
             container.remove()
         while not self._is_outdated():
-            # Each on its own: a bucket that is away must not keep the container from its signal.
-            for step in (self._read_orders, self._prepare, self._obey, self._report):
-                with surviving(protocol.NewerFormat):  # host.sh fetches the agent that reads it
-                    step()
+            self.take_turn()
             time.sleep(self._tick)
+
+    def take_turn(self) -> None:
+        # Each on its own: a bucket that is away must not keep the container from its signal.
+        for step in (self._read_orders, self._prepare, self._obey, self._report):
+            with surviving(protocol.NewerFormat):  # host.sh fetches the agent that reads it
+                step()
 
     def _is_outdated(self) -> bool:
         # Not before its attempt is closed: a host that vanishes has the others killed.
@@ -75,9 +80,11 @@ class Agent:
         return self._job.image != self._preparation.job.image
 
     def _read_orders(self) -> None:
-        # A missing job may be the gap in its replacement; the controller judges that.
-        if text := vm.read(self._control_bucket, protocol.JOB):
-            self._job = protocol.loads(Job, text)
+        # A missing job may be the gap in its replacement; the controller judges that. Nor may an
+        # unreadable one hide the order to stop.
+        with surviving(protocol.NewerFormat):
+            if text := vm.read(self._control_bucket, protocol.JOB):
+                self._job = protocol.loads(Job, text)
         if self._job and (text := vm.read(self._job.bucket, Folder(self._job.pod).state)):
             self._attempt = protocol.loads(State, text).attempt
 
@@ -110,7 +117,8 @@ class Agent:
             if attempt and attempt.id != self._host.attempt and self._host.boot in attempt.boots:
                 self._start(attempt)
         elif (code := running.exit_code) is not None:
-            self._say(f"the trainer exited with status {code}")
+            what = "self-test" if attempt and attempt.selftest else "trainer"
+            self._say(f"the {what} exited with status {code}")
             self._container = self._stop_asked = None
             self._update(exit_code=code, last_words=running.last_words, port=_free_port())
         elif attempt is None or attempt.id != self._host.attempt or attempt.order == "kill":
@@ -124,12 +132,13 @@ class Agent:
         ready, rank = self._preparation, attempt.boots.index(self._host.boot)
         if self._leaving or attempt.order != "run" or not ready or ready.secrets is None:
             return
-        if ready.job.launch == attempt.launch:
+        if attempt.launch in (ready.job.launch, ready.job.selftest_launch):
             self._container = container.Container(
                 ready.job, attempt, rank, ready.secrets, self._unsent.append
             )
             self._update(attempt=attempt.id, rank=rank, exit_code=None, last_words="")
-            self._say(f"started the trainer as host {rank} of {len(attempt.boots)}")
+            what = "self-test" if attempt.selftest else "trainer"
+            self._say(f"started the {what} as host {rank} of {len(attempt.boots)}")
 
     def _report(self) -> None:
         job, ready = self._job, self._preparation

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from infra.runtime import vm
-from infra.runtime.protocol import GOOGLE_REGISTRY, Attempt, Job
+from infra.runtime.protocol import GOOGLE_REGISTRY, Attempt, Folder, Job
 
 NAME = "meshpod-trainer"
 
@@ -77,7 +77,9 @@ class Container:
         # By name only, so that no list of processes shows their values.
         command += [f"--env={name}" for name in secrets]
         arguments = list(job.arguments)
-        if job.config is not None:
+        if attempt.selftest:
+            arguments = ["selftest", f"--output=gs://{job.bucket}/{Folder(job.pod).selftest}"]
+        elif job.config is not None:
             file = Path("job.json").resolve()
             file.write_text(json.dumps(job.config), encoding="utf-8")
             command.append(f"--volume={file}:{file}:ro")

@@ -1,20 +1,21 @@
-"""The controller, on the control VM: observe, decide, record, act, and again."""
+"""The controller, on the control VM: observe, decide, record, act, and again.
+
+Only its own state is needed for a turn. Whatever else cannot be read is left out, so that no
+failed listing or damaged document keeps a limit from being enforced or a pod from being deleted.
+"""
 
 import dataclasses
 import sys
 import time
 
-from google.api_core.exceptions import BadRequest, GoogleAPICallError
+from google.api_core.exceptions import BadRequest, NotFound
 
-from infra.runtime import pods, protocol
+from infra.runtime import pods, protocol, spending
 from infra.runtime.decisions import decide
-from infra.runtime.protocol import Host, Job, Pod, Slice, State
+from infra.runtime.protocol import BILLED, Host, Job, Pod, Slice, State
 from infra.runtime.records import Objects, Records
 from infra.runtime.survival import surviving
-from infra.runtime.turn import Observation, Turn
-
-# With its buckets out of reach for this long, no limit holds and no checkpoint can be saved.
-BLIND_TICKS = 720
+from infra.runtime.turn import BLIND_TICKS, GAP_TICKS, RELEASE_TICKS, Observation, Turn
 
 
 class Controller:
@@ -25,75 +26,171 @@ class Controller:
         self._control = control
         self._records = Records(pod.bucket, pod.name)
         self._backend = pods.backend(pod)
+        # What it remembers for the turns in which something cannot be read.
+        self._last: Turn | None = None
+        self._job: tuple[Job | None, str | None] | None = None
+        self._billed: set[str] = set()
+        self._damaged_since: dict[str, float] = {}
         self._blind_since: float | None = None
+        self._sightings: dict[str, tuple[float, float]] = {}
 
     def take_turn(self) -> None:
         # The time comes first, so that a slow read cannot make a host look silent.
-        now, slices = time.time(), self._backend.observe()
+        now, slices, problem = time.time(), [], None
         try:
-            self._steer(now, slices)
+            slices = self._backend.observe()
+            self._billed = _billed(slices)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        try:
+            turn = self._decide(now, slices, problem)
         except Exception:
-            self._blind_since = self._blind_since or now
-            if now - self._blind_since > BLIND_TICKS * protocol.tick_seconds():
-                pods.delete_all(self._backend)
+            self._go_on_blind(now)
             raise
-        self._blind_since = None
+        self._blind_since, self._sightings = None, {}
+        with surviving():
+            if self._act(turn):
+                self._record(turn, None)
+            for host in turn.seen.hosts:
+                if _is_gone(host, turn.state):
+                    self._records.forget(host)
+        self._billed = _billed(turn.state.slices)
 
-    def _steer(self, now: float, slices: list[Slice]) -> None:
-        before, generation = self._records.state()
-        if before.zone not in (None, self.pod.zone) and self.pod.backend == "tpu":
-            # We may have made a node there while Pulumi was moving the stack.
-            pods.sweep(dataclasses.replace(self.pod, zone=before.zone))
-        turn = decide(self._observe(now, slices), before)
-        # Recorded first, so that a restart knows of whatever was then asked for.
-        self._record(turn, generation)
-        if self._act(turn):
-            self._record(turn, None)
-        for host in turn.seen.hosts:
-            if _is_gone(host, turn.state):
-                self._records.forget(host)
-
-    def _observe(self, now: float, slices: list[Slice]) -> Observation:
-        hosts, request = self._records.hosts(), self._records.request()
+    def _decide(self, now: float, slices: list[Slice], problem: str | None) -> Turn:
+        try:
+            before, generation = self._records.state()
+            is_lost = False
+        except protocol.Damaged:
+            before, is_lost = self._last.state if self._last else State(), not self._last
+            generation = None
+        is_moving = self._clear_old_zone(before)
+        hosts, request, run_status = self._hosts(now), None, {}
+        with surviving():
+            request = self._records.request()
         # Late, so that `destroy` has little chance to remove it between this and our acting.
-        job, generation = self._control.load(Job, protocol.JOB)
-        return Observation(
+        job, revision, is_current = self._read_job()
+        with surviving():
+            run_status = self._records.run_status(job.run if job else None)
+        seen = Observation(
             now=now,
             tick=protocol.tick_seconds(),
             pod=self.pod,
             slices=slices,
             job=job,
-            revision=str(generation) if job else None,
-            hosts=hosts,
-            run_status=self._records.run_status(job.run if job else None),
+            revision=revision,
+            hosts=hosts or [],
+            run_status=run_status,
             request=request,
+            problem=problem,
+            hosts_known=hosts is not None,
+            may_create=is_current and not is_moving,
+            unbroken=self._last is not None and self._blind_since is None,
+            state_lost=is_lost,
+            sightings=dict(self._sightings),
         )
+        turn = self._last = decide(seen, before)
+        if is_moving:
+            turn.state.zone = before.zone
+        # Recorded first, so that a restart knows of whatever was then asked for.
+        self._record(turn, generation)
+        return turn
+
+    def _clear_old_zone(self, before: State) -> bool:
+        """We may have made a node there while Pulumi moved the stack. Says if one may be left."""
+        if before.zone in (None, self.pod.zone) or self.pod.backend != "tpu":
+            return False
+        with surviving():
+            return pods.delete_all(pods.backend(dataclasses.replace(self.pod, zone=before.zone)))
+        return True
+
+    def _hosts(self, now: float) -> list[Host] | None:
+        """None if some are unknown. A damaged status is given time to be written again."""
+        with surviving():
+            hosts, since = self._records.hosts(), self._damaged_since
+            self._damaged_since = {n: since.get(n, now) for n in self._records.damaged_hosts}
+            recently = now - GAP_TICKS * protocol.tick_seconds()
+            return None if any(at > recently for at in self._damaged_since.values()) else hosts
+        return None
+
+    def _read_job(self) -> tuple[Job | None, str | None, bool]:
+        """The job and its revision, and whether they are today's rather than the last read."""
+        try:
+            job, generation = self._control.load(Job, protocol.JOB)
+        except Exception as error:
+            if self._job is None and not isinstance(error, protocol.Damaged):
+                raise
+            print(f"{protocol.JOB}: {error}", file=sys.stderr, flush=True)
+            return *(self._job or (None, None)), False
+        self._job = job, str(generation) if job else None
+        return *self._job, True
+
+    def _go_on_blind(self, now: float) -> None:
+        """With no state, the hosts get no orders, and most likely cannot save either."""
+        self._blind_since = self._blind_since or now
+        for name in self._billed:
+            self._sightings[name] = self._sightings.get(name, (now,))[0], now
+        ticks = RELEASE_TICKS if self._has_ended() else BLIND_TICKS
+        if now - self._blind_since > ticks * protocol.tick_seconds():
+            self._billed = set()
+            pods.delete_all(self._backend)
+
+    def _has_ended(self) -> bool:
+        """By the last decision, and by what has been billed since."""
+        if not self._last or not (job := self._last.seen.job):
+            return False
+        state = self._last.state
+        each = [max(0, last - max(at, state.updated)) for at, last in self._sightings.values()]
+        dollars = sum(each) / len(self.pod.names) / 3600 * job.dollars_per_hour
+        account = dataclasses.replace(
+            state.account,
+            seconds=state.account.seconds + max(each, default=0),
+            dollars=state.account.dollars + dollars,
+        )
+        return bool(state.outcome or spending.limit_reached(job, account))
 
     def _act(self, turn: Turn) -> bool:
-        """Whether Google refused anything."""
-        refused = False
+        """Whether Google's answers have changed the state."""
+        before = [dataclasses.replace(piece) for piece in turn.state.slices]
         for piece in turn.state.slices:
             try:
                 if piece.name in turn.delete:
-                    self._backend.delete(piece.name)
+                    self._delete(turn, piece)
                 elif piece.name in turn.create:
                     self._backend.create(piece.name)
-            except GoogleAPICallError as error:
-                refused, piece.detail = True, error.message
-                turn.say(f"{piece.name}: {error.message}")
+            except Exception as error:  # also a timeout, which must not spare the other slices
+                message = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
+                if message != piece.detail:
+                    turn.say(f"{piece.name}: {message}")
+                piece.detail = message
                 # Only the TPU API's: Compute Engine answers 400 for a group that is merely busy.
                 invalid = isinstance(error, BadRequest) and self.pod.backend == "tpu"
                 if invalid and piece.name in turn.create:
-                    turn.end("failed", f"Google refuses to create the pod: {error.message}")
-        return refused
+                    turn.end("failed", f"Google refuses to create the pod: {message}")
+        return bool(turn.remarks) or turn.state.slices != before
+
+    def _delete(self, turn: Turn, piece: Slice) -> None:
+        """With no listing, the answer is all that is known of the slice."""
+        try:
+            self._backend.delete(piece.name)
+            condition: protocol.Condition = "deleting"
+        except NotFound:
+            condition = "absent"
+        if turn.seen.problem and piece.condition != condition:
+            piece.condition, piece.since, piece.detail = condition, turn.seen.now, ""
+            turn.say(f"{piece.name} is {condition}.")
 
     def _record(self, turn: Turn, generation: int | None) -> None:
         records = self._records
         if turn.remarks:
             print("\n".join(turn.remarks), file=sys.stderr, flush=True)
-            records.log("controller", turn.remarks)
+            with surviving():
+                records.log("controller", turn.remarks)
             turn.remarks.clear()
         records.objects.write(records.folder.state, protocol.dumps(turn.state), generation)
+
+
+def _billed(slices: list[Slice]) -> set[str]:
+    return {piece.name for piece in slices if piece.condition in BILLED}
 
 
 def _is_gone(host: Host, state: State) -> bool:
@@ -111,7 +208,7 @@ def main(control_bucket: str) -> None:
             pod = control.load(Pod, protocol.POD)[0]
             if pod and not (controller and controller.pod == pod):
                 controller = Controller(control, pod)
-        with surviving():  # nothing is decided on half an observation
+        with surviving():
             if controller:
                 controller.take_turn()
         time.sleep(protocol.tick_seconds())

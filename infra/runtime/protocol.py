@@ -59,6 +59,10 @@ class Folder:
     def logs(self) -> str:
         return f"pods/{self.pod}/logs/"
 
+    @property
+    def selftest(self) -> str:
+        return f"pods/{self.pod}/selftest"
+
     def log(self, time: float, source: str) -> str:
         """A piece of a log, since an object cannot be appended to. Names sort by time."""
         return f"{self.logs}{time:017.6f}-{source}.log"
@@ -111,6 +115,21 @@ class Job:
         """Names what the containers are given. When it changes, they restart."""
         return _digest(self.work, self.image, self.environment, self.secrets, self.devices)
 
+    @property
+    def selftest_launch(self) -> str:
+        """Its own, so that no release takes the end of a self-test for the end of the job."""
+        return f"selftest-{self.launch}"
+
+    @property
+    def account(self) -> str:
+        """Names what the limits apply to: training a run, or sampling from it."""
+        return f"{self.arguments[0]} {self.run}"
+
+    @property
+    def checkpoint_minutes(self) -> float | None:
+        """The longest that the trainer goes without saving. Sampling saves nothing."""
+        return (self.config or {}).get("checkpoint", {}).get("minutes")
+
 
 @dataclasses.dataclass(frozen=True)
 class Host:
@@ -133,6 +152,8 @@ class Host:
     last_words: str = ""
     output_bytes: int = 0
     leaving: bool = False  # preempted, or shutting down
+    started: float | None = None  # when the agent did
+    runs_selftest: bool = False  # whether the agent knows `Attempt.selftest`
 
 
 @dataclasses.dataclass
@@ -146,10 +167,20 @@ class Attempt:
     slices: int
     order: Literal["run", "stop", "kill"] = "run"
     failure: str | None = None
+    selftest: bool = False  # `trainer selftest` runs in place of the job
+    # The first turn after the order to end was recorded, and the first in which a host's self-test
+    # had given up on its peers.
+    ending_since: float | None = None
+    waiting_since: float | None = None
+
+    @property
+    def started(self) -> float:
+        return float(self.id)
 
 
 # pending: asked for, and not billed yet. busy: under repair or between states.
 Condition = Literal["absent", "pending", "ready", "busy", "broken", "deleting"]
+BILLED = ("ready", "busy")
 
 
 @dataclasses.dataclass
@@ -164,6 +195,8 @@ class Slice:
     doomed: bool = False
     requests: int = 0  # since it was last ready
     requested: float = 0
+    tested: bool | None = None  # needs no self-test; None in the state of a release that had none
+    failed_tests: int = 0  # in a row, under this name
 
 
 Ending = Literal["finished", "failed", "diverged", "stalled", "limit", "stopped"]
@@ -178,13 +211,14 @@ class Outcome:
 
 @dataclasses.dataclass
 class Account:
-    """What one piece of work has cost and met with, through restarts, `destroy` and `up`."""
+    """What a run has cost and met with, through restarts, changed keys, `destroy` and `up`."""
 
-    work: str = ""
+    work: str = ""  # the latest
     seconds: float = 0
     dollars: float = 0
     preemptions: int = 0
     attempts: int = 0
+    name: str = ""  # `Job.account`
 
 
 @dataclasses.dataclass
@@ -192,8 +226,10 @@ class State:
     """All that the controller knows and orders. It keeps nothing else."""
 
     updated: float = 0
-    watching_since: float = 0  # the end of the last gap in its observations
+    pauses: list[list[float]] = dataclasses.field(default_factory=list)  # of timeouts: [from, to]
+    watching_since: float = 0  # the end of the last pause that is not in that list
     problem: str | None = None  # why it cannot see Google's API in this turn
+    problem_since: float | None = None
     zone: str | None = None
     slices: list[Slice] = dataclasses.field(default_factory=list)
     revision: str | None = None  # the job object's generation
@@ -202,10 +238,15 @@ class State:
     started: float = 0
     jobless_since: float | None = None
     account: Account = dataclasses.field(default_factory=Account)
+    other_accounts: list[Account] = dataclasses.field(default_factory=list)
+    dollars_per_hour: float | None = None  # the last job's
     attempt: Attempt | None = None
-    progress: int | None = None
-    checkpoint: int | None = None
-    idle_seconds: float = 0  # billed since the last progress
+    progress: int | None = None  # the step, or the bytes that sampling has printed
+    validation_batches: int = 0
+    checkpoint: int | None = None  # the highest step that has been saved
+    idle_seconds: float = 0  # billed since the last sign of life
+    unsaved_seconds: float = 0  # billed since `checkpoint` last rose
+    unsaved_attempts: int = 0  # ended since then
     failures: int = 0  # since the last checkpoint
     failed: float = 0
     outcome: Outcome | None = None
@@ -225,6 +266,10 @@ class NewerFormat(Exception):
     pass
 
 
+class Damaged(ValueError):
+    pass
+
+
 Document = TypeVar("Document")
 
 
@@ -234,19 +279,25 @@ def dumps(document: Any) -> str:
 
 def loads(kind: type[Document], text: str | bytes) -> Document:
     """Unknown keys are passed over, so that a field can be added within a format."""
-    values = json.loads(text)
-    if values["format"] > FORMAT:
-        raise NewerFormat(
-            f"The {kind.__name__.lower()} has format {values['format']}, and this release reads "
-            f"up to {FORMAT}. Upgrade meshpod."
-        )
-    return _build(kind, values)
+    name = kind.__name__.lower()
+    try:
+        values = json.loads(text)
+        if values["format"] <= FORMAT:
+            return _build(kind, values)
+    except (ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"The {name} is damaged ({type(error).__name__}: {error}).") from None
+    raise NewerFormat(
+        f"The {name} has format {values['format']}, and this release reads up to {FORMAT}. "
+        "Upgrade meshpod."
+    )
 
 
 def _build(kind: Any, value: Any) -> Any:
     origin = typing.get_origin(kind)
-    if value is not None and origin in (types.UnionType, typing.Union):
-        return _build(typing.get_args(kind)[0], value)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _build(typing.get_args(kind)[0], value)
+    if kind in (int, float, str) and not isinstance(value, (int, float) if kind is float else kind):
+        raise TypeError(f"{value!r} is no {kind.__name__}")
     if origin is list:
         return [_build(typing.get_args(kind)[0], item) for item in value]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

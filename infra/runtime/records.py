@@ -63,22 +63,33 @@ class Records:
         self.folder = Folder(pod)
         self._address = f"gs://{bucket}/"
         self._hosts: dict[str, tuple[Host | None, int]] = {}
+        self.damaged_hosts: set[str] = set()  # the statuses that `hosts` last had to leave out
 
     def state(self) -> tuple[State, int]:
         state, generation = self.objects.load(State, self.folder.state)
         return state or State(), generation
 
     def request(self) -> Request | None:
-        return self.objects.load(Request, self.folder.request)[0]
+        """A damaged one is none, and the next `stop` overwrites it."""
+        with contextlib.suppress(protocol.Damaged):
+            return self.objects.load(Request, self.folder.request)[0]
+        return None
 
     def hosts(self) -> list[Host]:
         """In the order of their ranks. Only a status that has changed is downloaded."""
         listed = self.objects.generations(self.folder.hosts)
         known = {name: self._hosts.get(name, (None, 0)) for name in listed}
         changed = [name for name in listed if known[name][1] != listed[name]]
+
+        def load(name: str) -> tuple[Host | None, int]:
+            try:
+                return self.objects.load(Host, name)
+            except (protocol.Damaged, protocol.NewerFormat):
+                return None, listed[name]
+
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
-            loaded = pool.map(lambda name: self.objects.load(Host, name), changed)
-            self._hosts = known | dict(zip(changed, loaded, strict=True))
+            self._hosts = known | dict(zip(changed, pool.map(load, changed), strict=True))
+        self.damaged_hosts = {name for name, (host, at) in self._hosts.items() if at and not host}
         hosts = [host for host, _ in self._hosts.values() if host]
         return sorted(hosts, key=lambda host: (host.slice, host.worker or 0, host.name))
 
@@ -86,12 +97,14 @@ class Records:
         self.objects.delete(f"{self.folder.hosts}{host.name}.json")
 
     def run_status(self, run: str | None) -> dict[str, Any]:
-        """The trainer's own status.json."""
+        """The numbers in the trainer's own status.json. A damaged one has none."""
         content = run and self.objects.read(f"{run.removeprefix(self._address)}/status.json")[0]
         try:
-            return json.loads(content or "{}")
-        except ValueError:
+            items = json.loads(content or "{}").items()
+        except (ValueError, AttributeError):
             return {}
+        counts = ("step", "steps", "checkpoint", "validation_batches")
+        return {k: v for k, v in items if isinstance(v, int if k in counts else int | float)}
 
     def log(self, source: str, lines: list[str]) -> None:
         text = "".join(f"{line}\n" for line in lines)

@@ -5,24 +5,42 @@ from typing import Any
 
 from infra.runtime.protocol import Ending, Host, Job, Outcome, Pod, Request, Slice, State
 
+# Timeouts, in ticks of five seconds.
+GAP_TICKS = 12  # the most that one gap between turns counts for: the bucket may have been away
+SILENT_TICKS = 60  # a host that reported, and does so no more
+BOOT_TICKS = 180  # a host that has never reported
+REPAIR_TICKS = 360  # a slice that is neither well nor dead
+JOBLESS_TICKS = 60  # the gap while Pulumi replaces the job, or until it first writes it
+RELEASE_TICKS = 150  # hosts saving their last checkpoint
+BLIND_TICKS = 720  # a pod that cannot be watched
+
+_PAUSES_KEPT = BLIND_TICKS // GAP_TICKS + 1  # so that the longest timeout fits between them
+
 
 @dataclasses.dataclass(frozen=True)
 class Observation:
     now: float
     tick: float
     pod: Pod
-    slices: list[Slice]
+    slices: list[Slice]  # none if there is a `problem`
     job: Job | None
     revision: str | None
     hosts: list[Host]  # in the order of their ranks
     run_status: dict[str, Any]
     request: Request | None
+    problem: str | None = None  # why Google's API cannot be seen
+    hosts_known: bool = True  # otherwise `hosts` is empty, which says nothing about them
+    may_create: bool = True
+    unbroken: bool = False  # no turn has failed since the last, and the controller has kept running
+    state_lost: bool = False
+    # When each slice was first and last seen billed, in turns that could not be recorded.
+    sightings: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
 class Turn:
     seen: Observation
-    state: State
+    state: State  # whose `updated` is the last turn's time until this one is decided
     create: list[str] = dataclasses.field(default_factory=list)
     delete: list[str] = dataclasses.field(default_factory=list)
     remarks: list[str] = dataclasses.field(default_factory=list)
@@ -32,9 +50,33 @@ class Turn:
         """Whether there is a job that wants a pod."""
         return self.seen.job is not None and self.state.outcome is None
 
-    def waited(self, since: float, ticks: int) -> bool:
+    @property
+    def is_late(self) -> bool:
+        return self.seen.now - self.state.updated > GAP_TICKS * self.seen.tick
+
+    @property
+    def follows_outage(self) -> bool:
+        """Of the bucket or of the controller, rather than a turn that was only slow."""
+        return self.is_late and not self.seen.unbroken
+
+    @property
+    def pod_is_sound(self) -> bool:
+        slices = self.state.slices[: len(self.seen.pod.names)]
+        return all(s.condition == "ready" and not (s.doomed or s.outdated) for s in slices)
+
+    def note_pause(self) -> None:
+        """Every turn brings each timeout nearer, however slow or rare the turns are."""
+        state = self.state
+        if self.is_late and state.updated:
+            state.pauses.append([state.updated + GAP_TICKS * self.seen.tick, self.seen.now])
+        if len(state.pauses) > _PAUSES_KEPT:
+            state.watching_since = state.pauses.pop(0)[1]
+
+    def waited(self, since: float, ticks: float) -> bool:
         """Only time under watch counts: when the bucket was away, nobody could report."""
-        return self.seen.now - max(since, self.state.watching_since) > ticks * self.seen.tick
+        since = max(since, self.state.watching_since)
+        paused = sum(end - max(start, since) for start, end in self.state.pauses if end > since)
+        return self.seen.now - since - paused > ticks * self.seen.tick
 
     def say(self, remark: str) -> None:
         self.remarks.append(remark)

@@ -32,6 +32,7 @@ class Journal:
             "step": step,
             "steps": steps,
             "checkpoint": step or None,
+            "validation_batches": 0,
         }
         self._flushing, self._closed = threading.Lock(), threading.Event()
         threading.Thread(target=self._flush_often, daemon=True).start()

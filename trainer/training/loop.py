@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainer.training import checkpoints
 from trainer.training.batches import batches
 from trainer.training.lease import Lease
 from trainer.training.profiling import Profiler
+from trainer.training.progress import say
 from trainer.training.reporter import Reporter
 from trainer.training.requests import Request, Requests
 from trainer.training.shelf import Shelf
@@ -24,6 +26,10 @@ from trainer.training.validation import evaluate
 
 class Diverged(Exception):
     """Every process raises it at the same step."""
+
+
+class _Interrupted(Exception):
+    """Every process raises it after the same batch of a validation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +72,7 @@ class Loop:
                 validate = job.eval.every and (step == last or _due(step, job.eval.every))
                 if save or request or (validate and self.compiled.eval_step):
                     request, unread = max(request, self._read(step, metrics)), None
-                    if validate and request != Request.STOP:
-                        self._validate(step, state)
-                    if save or request:
-                        self._save(step, state)
-                        requests.saved()
-                    if request == Request.STOP:
+                    if self._pause(step, state, requests, request, save, bool(validate)):
                         break
         self.watchdog.expect(f"saving step {step}")
         self.saver.wait()
@@ -85,19 +86,62 @@ class Loop:
         self.reporter.step(step, metrics)
         return Request(int(metrics["request"]))
 
-    def _validate(self, step: int, state: State) -> None:
+    def _pause(
+        self,
+        step: int,
+        state: State,
+        requests: Requests,
+        request: Request,
+        save: bool,
+        validate: bool,
+    ) -> bool:
+        """Validates and saves. Either can be long, so requests count meanwhile. True to stop."""
+
+        @functools.cache
+        def save_once() -> None:
+            self._save(step, state)
+            requests.saved()
+
+        def between_batches() -> None:
+            nonlocal request
+            request = max(request, requests.agreed())
+            if request == Request.STOP:
+                raise _Interrupted
+            if request == Request.SAVE:
+                save_once()
+
+        if validate and request != Request.STOP:
+            self._validate(step, state, between_batches)
+        if save or request:
+            save_once()
+        if request == Request.STOP or requests.agreed() == Request.STOP:
+            save_once()
+            return True
+        return False
+
+    def _validate(self, step: int, state: State, between_batches: Callable[[], None]) -> None:
         if not self.compiled.eval_step or self.data.validation is None:
             return
-        with self.reporter.pause(step, "validation"):
+
+        def on_batch() -> None:
+            self.watchdog.expect(f"the validation after step {step}")
+            self.reporter.validation_batch()
+
+        result = None
+        with self.reporter.pause(step, "validation"), contextlib.suppress(_Interrupted):
             result = evaluate(
                 self.program,
                 self.compiled.eval_step,
                 state["weights"],
                 self.data.validation,
                 most_batches=self.program.job.eval.batches,
-                on_batch=lambda: self.watchdog.expect(f"the validation after step {step}"),
+                on_batch=on_batch,
+                between_batches=between_batches,
             )
-        self.reporter.validation(step, result)
+        if result:
+            self.reporter.validation(step, result)
+        elif self.cluster.is_leader:
+            say(f"step {step}: validation cut short; `trainer eval` runs one on a checkpoint")
 
     def _save(self, step: int, state: State) -> None:
         def commit() -> None:

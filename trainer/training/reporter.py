@@ -19,6 +19,7 @@ class Reporter:
 
     def step(self, step: int, metrics: Metrics) -> None: ...
     def validation(self, step: int, result: dict[str, float]) -> None: ...
+    def validation_batch(self) -> None: ...
     def checkpoint(self, step: int) -> None: ...
     def flush(self) -> None: ...
     def close(self, state: str, cause: str | None = None) -> None: ...
@@ -49,7 +50,7 @@ class LeaderReporter(Reporter):
         self._journal.flush()
         self._display = Display(start, self._steps)
         self._first = self._last_row = (start, time.perf_counter())
-        self._paused = 0.0
+        self._paused, self._validation_batches = 0.0, 0
 
     def step(self, step: int, metrics: Metrics) -> None:
         self._journal.update(step=step)
@@ -78,6 +79,11 @@ class LeaderReporter(Reporter):
         self._journal.record("validation", step, **result)
         say(f"step {step}: validation loss {result['loss']:.4f}")
 
+    def validation_batch(self) -> None:
+        """The step stands still meanwhile, so a supervisor needs another sign of life."""
+        self._validation_batches += 1
+        self._journal.update(validation_batches=self._validation_batches)
+
     def checkpoint(self, step: int) -> None:
         self._journal.record("checkpoint", step)
         self._journal.update(checkpoint=step)
@@ -93,8 +99,8 @@ class LeaderReporter(Reporter):
     @contextlib.contextmanager
     def pause(self, step: int, reason: str) -> Iterator[None]:
         """Time in which the devices do not train. It is recorded, and left out of the speed."""
-        start = time.perf_counter()
+        start, before = time.perf_counter(), self._paused
         yield
-        seconds = time.perf_counter() - start
+        seconds = time.perf_counter() - start - (self._paused - before)  # less a pause within it
         self._paused += seconds
         self._journal.record("pause", step, reason=reason, seconds=seconds)

@@ -1,7 +1,7 @@
 """How one host gets all of them to save, or to stop, at the same step.
 
-A host's wish rides into the step as an input, and the greatest comes back among the metrics,
-which every host reads at the same point of the loop. No host ever waits to ask.
+Each host passes a save/stop flag into `train_step`, which returns the maximum among its metrics,
+so training never waits to ask. Between steps, as in a validation, `agreed` asks directly.
 """
 
 import enum
@@ -12,6 +12,7 @@ import time
 from types import FrameType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from trainer.errors import Exit
@@ -39,6 +40,7 @@ class Requests:
             )
             for request in Request
         }
+        self._maximum = jax.jit(jnp.max, out_shardings=program.rules.sharding())
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
 
@@ -47,6 +49,10 @@ class Requests:
             return self._arrays[Request.STOP]
         overdue = time.monotonic() - self._last_save > self._save_seconds
         return self._arrays[Request.SAVE if overdue else Request.NONE]
+
+    def agreed(self) -> Request:
+        """The greatest request of any host. It is a collective, so all call it at one point."""
+        return Request(int(self._maximum(self.current())))
 
     def saved(self) -> None:
         self._last_save = time.monotonic()

@@ -1,7 +1,8 @@
 """Takes the trainer's place where only the machinery around it is tested. It costs nothing.
 
 It says what it was given, and goes on until SIGTERM or until a test puts an exit status in the file
-`exit-all` or `exit-RANK` of the folder that PRETEND names.
+`exit-all` or `exit-RANK` of the folder that PRETEND names. Its self-test passes, unless the file
+`selftest-RANK` there holds an exit status and a message.
 """
 
 import contextlib
@@ -15,6 +16,15 @@ from pathlib import Path
 
 signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit(75)))
 orders, rank = Path(os.environ["PRETEND"]), os.environ["TRAINER_PROCESS_ID"]
+if sys.argv[1] == "selftest":
+    with open(orders / "selftests", "a") as record:
+        print(rank, *sys.argv[2:], file=record)
+    with contextlib.suppress(FileNotFoundError):
+        status, message = (orders / f"selftest-{rank}").read_text().split(" ", 1)
+        print(f"Error: {message}")
+        sys.exit(int(status))
+    sys.exit(0)
+
 job = json.loads(Path(sys.argv[2]).read_text()) if sys.argv[1] == "run" else {}
 given = {"arguments": sys.argv[1:], "job": job, "environment": dict(os.environ)}
 (orders / f"given-{rank}").write_text(json.dumps(given))

@@ -45,6 +45,14 @@ class Pretence(Session):
         (self.orders / "next").write_text(str(status))
         (self.orders / "next").rename(self.orders / f"exit-{rank}")
 
+    def fail_selftest(self, rank, status, message):
+        (self.orders / f"selftest-{rank}").write_text(f"{status} {message}")
+
+    def selftests(self):
+        """A line for each time that a host ran it: its rank and its arguments."""
+        file = self.orders / "selftests"
+        return file.read_text().splitlines() if file.exists() else []
+
     def given(self, rank):
         return json.loads((self.orders / f"given-{rank}").read_text())
 
@@ -54,6 +62,8 @@ class Pretence(Session):
         def find():
             is_current, attempt = self.is_current(), self.state().attempt
             if not (is_current and attempt and attempt.order == "run" and attempt.id != after):
+                return None
+            if attempt.selftest:
                 return None
             with contextlib.suppress(OSError, ValueError):
                 given = [self.given(rank)["environment"] for rank in range(len(attempt.boots))]

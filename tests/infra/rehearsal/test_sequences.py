@@ -42,6 +42,8 @@ def test_a_job_outlasts_its_troubles_on_one_pod_and_then_on_the_next(cloud):
     stack.running(after=attempt)
     assert stack.log().count("saved") == 4
     assert (stack.creations(), stack.state().account.preemptions) == (2, 1)
+    tested = f"selftest --output=gs://{stack.place.bucket}/pods/{stack.place.names.pod}/selftest"
+    assert sorted(stack.selftests()) == [tested.replace("selftest", n, 1) for n in "0011"]
 
     assert (stack.finish().kind, stack.pod()) == ("finished", [])
     assert "has the token [secret]" in stack.log()
@@ -49,6 +51,18 @@ def test_a_job_outlasts_its_troubles_on_one_pod_and_then_on_the_next(cloud):
     assert not any(b"s3cret" in item.content for item in stored)
     assert "s3cret" not in str(stack.engine.export())
     assert cloud.iam.refusals == []
+
+
+@pytest.mark.slow
+def test_a_host_that_fails_the_selftest_is_replaced_once_and_then_not_held(cloud):
+    stack = Pretence(cloud, hold_minutes=60)
+    stack.fail_selftest(0, 69, "Process 1 is faulty.")
+    stack.fail_selftest(1, 70, "The matmul failed.")
+    stack.up()
+    outcome = stack.wait(stack.ending)
+    assert (outcome.kind, stack.creations(), stack.pod()) == ("failed", 2, [])
+    assert "w-1. The matmul failed." in outcome.cause and "w-0" not in outcome.cause
+    assert stack.state().account.attempts == 0
 
 
 @pytest.mark.slow

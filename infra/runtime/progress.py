@@ -1,0 +1,82 @@
+"""Whether the money buys anything.
+
+A job must show signs of life: steps, validation batches or printed samples. Those can repeat for
+ever, so it must also make progress, which is a rise in the highest step that is safely saved.
+"""
+
+from infra.runtime.protocol import Job, State
+from infra.runtime.turn import GAP_TICKS, Turn
+
+MOST_UNSAVED_ATTEMPTS = 3  # of a job that saves no checkpoints
+
+
+def unsaved_limit_minutes(job: Job) -> float:
+    """Room for a slow start and a slow save, and for two intervals to be lost."""
+    return 2 * job.stall_minutes + 3 * (job.checkpoint_minutes or 0)
+
+
+def reset(state: State) -> None:
+    state.progress = state.checkpoint = None
+    state.idle_seconds = state.unsaved_seconds = state.unsaved_attempts = state.failures = 0
+
+
+def count(turn: Turn, billed_seconds: float) -> None:
+    """In an outage no sign of life can be given, so that time counts only as unsaved."""
+    most = GAP_TICKS * turn.seen.tick if turn.follows_outage else billed_seconds
+    turn.state.idle_seconds += min(billed_seconds, most)
+    turn.state.unsaved_seconds += billed_seconds
+
+
+def follow(turn: Turn, job: Job) -> None:
+    state = turn.state
+    if job.config:
+        _follow_training(state, turn.seen.run_status)
+    elif (attempt := state.attempt) and not attempt.selftest and turn.seen.hosts_known:
+        _note(state, sum(h.output_bytes for h in turn.seen.hosts if h.attempt == attempt.id))
+
+
+def stall(job: Job, state: State) -> str | None:
+    """Why the job is to be given up, if it is."""
+    if state.idle_seconds > job.stall_minutes * 60:
+        return (
+            f"The job made no progress for stall_minutes={job.stall_minutes:g}. "
+            "See `meshpod logs`, and raise the setting if it was only slow."
+        )
+    if state.unsaved_seconds <= unsaved_limit_minutes(job) * 60:
+        return None
+    minutes = round(state.unsaved_seconds / 60)
+    if job.checkpoint_minutes:
+        return (
+            f"The pod was billed for {minutes} minutes with no checkpoint beyond step "
+            f"{state.checkpoint or 0}; attempts that ended in that time: {state.unsaved_attempts}. "
+            "See `meshpod logs`. Lower checkpoint.minutes if faults come sooner than saves, or "
+            "raise stall_minutes."
+        )
+    if state.unsaved_attempts >= MOST_UNSAVED_ATTEMPTS:
+        return (
+            f"{state.unsaved_attempts} attempts in {minutes} minutes were cut short with nothing "
+            "saved. See `meshpod logs`. Make the job shorter, or raise stall_minutes."
+        )
+    return None
+
+
+def _follow_training(state: State, status: dict[str, int]) -> None:
+    step, saved = status.get("step"), status.get("checkpoint") or 0
+    if step is None:
+        return
+    batches = status.get("validation_batches") or 0
+    if batches > state.validation_batches:
+        if step <= saved:  # a resumed run goes on from here, so this time is never spent twice
+            state.unsaved_seconds = max(0, state.unsaved_seconds - state.idle_seconds)
+        state.idle_seconds = 0
+    state.validation_batches = batches
+    _note(state, step)
+    if saved > (state.checkpoint or 0):
+        state.checkpoint = saved
+        state.idle_seconds = state.unsaved_seconds = state.unsaved_attempts = state.failures = 0
+
+
+def _note(state: State, progress: int) -> None:
+    if progress > (state.progress or 0):
+        state.idle_seconds = 0
+    state.progress = progress

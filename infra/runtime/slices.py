@@ -1,0 +1,80 @@
+"""What the controller believes about each slice and its hosts."""
+
+import dataclasses
+
+from infra.runtime.protocol import BILLED, Host, Slice
+from infra.runtime.turn import BOOT_TICKS, GAP_TICKS, SILENT_TICKS, Turn
+
+
+def follow(turn: Turn) -> None:
+    state, seen = turn.state, turn.seen
+    if seen.problem and not state.problem:
+        turn.say(f"Google's API cannot be seen, so nothing is rented. {seen.problem}")
+    state.problem = seen.problem
+    state.problem_since = (state.problem_since or seen.now) if seen.problem else None
+    remembered = {name: Slice(name, "absent", since=seen.now) for name in seen.pod.names}
+    remembered |= {piece.name: piece for piece in state.slices}
+    found = _inferred(turn, list(remembered.values())) if seen.problem else seen.slices
+    state.slices = [
+        _merge(turn, remembered.get(new.name) or Slice(new.name, "absent", since=seen.now), new)
+        for new in found
+    ]
+
+
+def live_hosts(turn: Turn) -> list[Host]:
+    """The hosts that can be counted on. A slice that is short of them for too long is replaced."""
+    state, pod, live = turn.state, turn.seen.pod, []
+    for index, piece in enumerate(state.slices[: len(pod.names)]):
+        if piece.condition in ("absent", "pending") or not turn.seen.hosts_known:
+            continue
+        hosts = [host for host in turn.seen.hosts if host.slice == index]
+        if piece.condition == "ready":  # older statuses may be those of the slice before it
+            members = state.attempt.boots if state.attempt and piece.tested else []
+            hosts = [host for host in hosts if host.updated >= piece.since or host.boot in members]
+        silent = [host for host in hosts if turn.waited(host.updated, SILENT_TICKS)]
+        live += [host for host in hosts if host not in silent]
+        short = len(hosts) - len(silent) < pod.hosts_per_slice
+        if piece.condition == "ready" and short and turn.is_active:
+            if silent:
+                turn.doom(piece, f"{silent[0].name} has gone silent")
+            elif turn.waited(max(piece.since, state.started), BOOT_TICKS):
+                turn.doom(piece, f"only {len(hosts)} of its {pod.hosts_per_slice} hosts came up")
+    return live
+
+
+def _inferred(turn: Turn, remembered: list[Slice]) -> list[Slice]:
+    """Without the API, each slice is as it last was, unless its hosts show that it has arrived."""
+    found = []
+    for index, piece in enumerate(remembered):
+        reports = [h.updated for h in turn.seen.hosts if h.slice == index]
+        is_up = any(at > piece.since and not turn.waited(at, GAP_TICKS) for at in reports)
+        arrived = is_up and piece.condition in ("absent", "pending")
+        found.append(Slice(piece.name, "ready") if arrived else piece)
+    return found
+
+
+def _merge(turn: Turn, old: Slice, found: Slice) -> Slice:
+    state = turn.state
+    is_another = bool(old.identity and found.identity) and found.identity != old.identity
+    changed = is_another or found.condition != old.condition
+    stays = old.condition in BILLED and found.condition in BILLED and not is_another
+    tested = state.attempt is not None if old.tested is None else old.tested
+    piece = dataclasses.replace(
+        old,
+        condition=found.condition,
+        # Why a request was refused is known only from its answer, so that is kept.
+        detail=found.detail or ("" if changed else old.detail),
+        outdated=found.outdated,
+        identity=found.identity or (old.identity if stays else ""),
+        since=turn.seen.now if changed else old.since,
+        doomed=old.doomed and found.condition != "absent" and not is_another,
+        requests=0 if found.condition == "ready" else old.requests,
+        tested=tested and stays,
+    )
+    if changed or piece.detail != old.detail:
+        turn.say(f"{piece.name} is {piece.condition}. {piece.detail}".strip())
+    taken = old.condition in BILLED and piece.condition not in BILLED and not old.doomed
+    if taken and turn.is_active and state.revision == turn.seen.revision:
+        state.account.preemptions += 1
+        state.failures = 0  # the hosts may have failed before the API knew why
+    return piece

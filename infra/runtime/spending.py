@@ -1,0 +1,84 @@
+"""What a run has cost, and whether that is within its limits."""
+
+import dataclasses
+
+from infra.runtime.protocol import BILLED, Account, Job, Slice, State
+from infra.runtime.turn import Turn
+
+_ACCOUNTS_KEPT = 100
+
+
+def account_of(job: Job, state: State) -> Account:
+    found = (account for account in _accounts(job, state) if account.name == job.account)
+    return dataclasses.replace(next(found, Account(name=job.account)), work=job.work)
+
+
+def open_account(job: Job, state: State) -> None:
+    """The others are kept, so that going back to a run goes back to what it has cost."""
+    others = [a for a in _accounts(job, state) if a.name and a.name != job.account]
+    state.account, state.other_accounts = account_of(job, state), others[:_ACCOUNTS_KEPT]
+
+
+def limit_reached(job: Job, account: Account) -> str | None:
+    if job.max_hours is not None and account.seconds >= job.max_hours * 3600:
+        return f"The job reached max_hours={job.max_hours:g}. Raise it to go on."
+    if job.max_dollars is not None and account.dollars >= job.max_dollars:
+        return f"The job reached max_dollars={job.max_dollars:g}. Raise it to go on."
+    return None
+
+
+def charge(turn: Turn, before: State) -> float:
+    """Counts the time since the last turn. Returns the seconds in which any slice was billed."""
+    seen, state = turn.seen, turn.state
+    earlier = {piece.name: piece for piece in before.slices}
+    each = [
+        _billed_seconds(turn, before, index, earlier.get(piece.name))
+        for index, piece in enumerate(state.slices)
+    ]
+    price = state.dollars_per_hour
+    if price is None:
+        price = seen.job.dollars_per_hour if seen.job else 0
+    seconds = max(each, default=0)
+    state.account.seconds += seconds
+    state.account.dollars += sum(each) / len(seen.pod.names) / 3600 * price
+    if seen.job:
+        state.dollars_per_hour = seen.job.dollars_per_hour
+    return seconds
+
+
+def _billed_seconds(turn: Turn, before: State, index: int, old: Slice | None) -> float:
+    seen, piece, last = turn.seen, turn.state.slices[index], before.updated
+    was_billed, is_billed = old is not None and old.condition in BILLED, piece.condition in BILLED
+    if not last or not turn.is_late:
+        return max(0, seen.now - last) if was_billed else 0
+    if old and was_billed and is_billed and _has_stayed(turn, before, old):
+        return seen.now - last
+    # Within a long gap, the slice came or went. Its hosts and the unrecorded turns tell when.
+    hosts = [host for host in seen.hosts if host.slice == index]
+    sighted = seen.sightings.get(piece.name, ())
+    if was_billed:
+        boots = before.attempt.boots if before.attempt else []
+        reports = [h.updated for h in hosts if h.boot in boots or (h.started or seen.now) <= last]
+        start, end = last, max([last, *reports, *sighted])
+    else:
+        hosts = [host for host in hosts if (host.started or 0) > last]
+        times = [*sighted, *(t for h in hosts for t in (h.started or h.updated, h.updated))]
+        start, end = min(times, default=seen.now), max(times, default=seen.now)
+        end = seen.now if is_billed else end
+    return max(0, min(end, seen.now) - max(start, last))
+
+
+def _has_stayed(turn: Turn, before: State, old: Slice) -> bool:
+    """`destroy` and a later `up` may lie between two turns."""
+    found = next((piece for piece in turn.seen.slices if piece.name == old.name), None)
+    if found and found.identity and old.identity:
+        return found.identity == old.identity
+    return turn.seen.unbroken or (found is not None and turn.seen.revision == before.revision)
+
+
+def _accounts(job: Job, state: State) -> list[Account]:
+    current = state.account
+    if current.work and not current.name:  # stored by a release that named it by its work alone
+        name = job.account if current.work == job.work else f"run {state.run}"
+        current = dataclasses.replace(current, name=name)
+    return [current, *state.other_accounts]
