@@ -43,8 +43,9 @@ def selftest(placement: Placement, output: str | None, seconds: float) -> None:
     checks = {
         "The device count": lambda: check_device_count(placement.devices, cluster.count),
         "The matmul": check_matmul,
-        f"Writing to {output}": lambda: output and check_storage(output),
     }
+    if output:
+        checks[f"Writing to {output}"] = lambda: check_storage(output)
     fault = None
     for name, check in checks.items():
         with _stage(name, seconds, shared=False):

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from infra.runtime import protocol
-
 from infra.runtime.progress import unsaved_limit_minutes
 from infra.runtime.protocol import Host, Job, State
 from infra.runtime.records import Objects, Records

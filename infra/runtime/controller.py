@@ -99,8 +99,12 @@ class Controller:
         """We may have made a node there while Pulumi moved the stack. Says if one may be left."""
         if before.zone in (None, self.pod.zone) or self.pod.backend != "tpu":
             return False
-        with surviving():
-            return pods.delete_all(pods.backend(dataclasses.replace(self.pod, zone=before.zone)))
+        with surviving():  # briefly, and again in the next turn: the new pod needs watching too
+            old = pods.backend(dataclasses.replace(self.pod, zone=before.zone))
+            for _ in range(GAP_TICKS):
+                if not pods.delete_all(old):
+                    return False
+                time.sleep(protocol.tick_seconds())
         return True
 
     def _hosts(self, now: float) -> list[Host] | None:
