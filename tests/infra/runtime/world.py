@@ -20,7 +20,8 @@ class World:
         self.hosts, self.frozen, self.run_status = {}, set(), {}
         self.now, self.state, self.request = 1e9, State(), None
         self.in_stock = self.boots = self.advancing = self.obedient = True
-        self.created, self.deleted = [], []
+        self.selftests, self.passing = False, True  # whether new agents know them, and pass
+        self.created, self.deleted, self.said = [], [], []
         self._numbers = itertools.count()
         self.job = JOB
         self.write_job(**job)
@@ -42,7 +43,7 @@ class World:
             for worker in range(2):
                 boot = str(next(self._numbers))
                 host = Host(f"{name}-w{worker}", boot, index, worker, f"10.0.0.{boot}", 1, self.now)
-                self.hosts[host.name] = host
+                self.hosts[host.name] = dataclasses.replace(host, runs_selftest=self.selftests)
                 self.frozen.discard(host.name)
 
     def change(self, name, **changes):
@@ -83,6 +84,7 @@ class World:
             turn = decide(seen, self.state)
             # Through text, so that every turn is as after a restart.
             self.state = protocol.loads(State, protocol.dumps(turn.state))
+            self.said += turn.remarks
             for name in turn.create:
                 assert self.job and self.slices[name].condition == "absent"
                 self.slices[name] = Slice(name, "pending")
@@ -101,7 +103,13 @@ class World:
         raise AssertionError(f"not within {most} ticks: {self.state}")
 
     def started(self):
-        self.until(lambda: self.running)
+        self.until(lambda: self.running and not self.state.attempt.selftest)
+        return self
+
+    def testing(self):
+        """Goes on until a self-test runs, whose results are the caller's to give."""
+        self.selftests, self.passing = True, False
+        self.until(lambda: self.running and self.state.attempt.selftest)
         return self
 
     def _move_cloud(self):
@@ -122,6 +130,8 @@ class World:
             ours = attempt and host.boot in attempt.boots
             if host.running and self.obedient and not (ours and attempt.order == "run"):
                 self.exit(75 if ours and attempt.order == "stop" else 137, name)
+            elif host.running and attempt and attempt.selftest and self.passing:
+                self.exit(0, name)
             elif ours and attempt.order == "run" and host.attempt != attempt.id:
                 rank = attempt.boots.index(host.boot)
                 self.change(name, attempt=attempt.id, rank=rank, running=True, exit_code=None)

@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import sys
+import time
 
 import pytest
 
@@ -24,6 +26,40 @@ def test_a_signal_to_one_host_saves_all_at_one_step(job, tmp_path):
     facts = Run(tmp_path).summary()
     assert facts["state"] == "stopped"
     assert facts["checkpoints"] == [facts["step"]] == [facts["metrics"][-1]["step"]]
+
+
+# The command, with a validation that repeats its first batch for ever.
+ENDLESS_VALIDATION = """
+import time, trainer.cli
+from trainer.training import validation
+def repeated(*given, batches=validation.batches):
+    first = next(batches(*given))
+    while True:
+        time.sleep(0.05)
+        yield first
+validation.batches = repeated
+trainer.cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    "minutes", ["null", pytest.param(0.1, marks=pytest.mark.slow)], ids=["signal", "overdue"]
+)
+def test_a_long_validation_shows_life_and_holds_up_no_checkpoint(job, tmp_path, minutes):
+    words = *job, f"output={tmp_path}", "mesh.fsdp=2", "eval.every=1", "model.layers=1"
+    command = sys.executable, "-c", ENDLESS_VALIDATION, *words, f"checkpoint.minutes={minutes}"
+    run = Run(tmp_path)
+    with started(command, hosts(2)) as (leader, other):
+        leader.wait_for("step 1/" if minutes == "null" else "step 1: checkpoint saved")
+        seen, deadline = run.status().get("validation_batches", 0), time.monotonic() + PROMPTLY
+        while run.status().get("validation_batches", 0) <= seen + 1:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        other.popen.send_signal(signal.SIGTERM)
+        leader.ends_with(Exit.STOPPED, PROMPTLY), other.ends_with(Exit.STOPPED, PROMPTLY)
+    facts = run.summary()
+    assert (facts["state"], facts["checkpoints"], facts["validation"]) == ("stopped", [1], [])
+    assert leader.stderr.count("checkpoint saved") == 1 and "cut short" in leader.stderr
 
 
 def test_checkpoints_by_minutes_a_second_writer_and_ctrl_c(job, tmp_path):
