@@ -5,16 +5,15 @@ Queries are [rows, length, heads, size]; keys and values may have fewer heads an
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from trainer.models import cudnn
 from trainer.models.context import Context
+from trainer.models.cudnn import Segments, same_segment
 from trainer.models.layers import PRODUCT
-
-Segments = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +72,7 @@ def _plain(
     if mask.causal:
         scores = jnp.where(jnp.tri(length, dtype=bool), scores, -1e30)
     if mask.segments:
-        scores = jnp.where(_same_segment(mask.segments), scores, -1e30)
+        scores = jnp.where(same_segment(mask.segments), scores, -1e30)
     weights = context.dropout(jax.nn.softmax(scores).astype(value.dtype), dropout)
     weights = weights.reshape(rows, key.shape[2], -1, *weights.shape[2:])
     result = jnp.einsum("bkgqs,bskd->bqkgd", weights, value).reshape(query.shape)
@@ -90,15 +89,9 @@ def _cudnn(
     scale: float,
     context: Context,
 ) -> jax.Array:
-    fused: Callable[..., jax.Array] = functools.partial(
-        jax.nn.dot_product_attention, scale=scale, is_causal=causal
-    )
-    if _platform(context) == "gpu":
-        fused = functools.partial(fused, implementation="cudnn")
-    else:  # like the kernel, keep no scores for the backward pass
-        fused = jax.checkpoint(fused)
-    result = fused(query, key, value, mask=_same_segment(segments) if segments else None)
-    return checkpoint_name(result, PRODUCT)
+    emulate = _platform(context) != "gpu"
+    operands = query, key, value
+    return cudnn.attention(operands, segments, causal=causal, scale=scale, emulate=emulate)
 
 
 def _splash(
@@ -136,11 +129,6 @@ def _splash(
     operands = (x.swapaxes(1, 2).astype(dtype) for x in (query * scale, key, value))
     result = jax.vmap(kernel)(*operands, splash.SegmentIds(*segments) if segments else None)
     return result.swapaxes(1, 2).astype(query.dtype)
-
-
-def _same_segment(segments: Segments) -> jax.Array:
-    queries, keys = segments
-    return queries[:, None, :, None] == keys[:, None, None, :]
 
 
 def _platform(context: Context) -> str:

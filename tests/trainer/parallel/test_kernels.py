@@ -32,3 +32,31 @@ def test_results_and_gradients_match(kernel, causal, packed):
         result_and_gradients(kernel), result_and_gradients("plain"), strict=True
     ):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(("causal", "lengths"), [(True, (7, 7)), (False, (7, 4)), (False, (4, 7))])
+def test_cudnn_at_odd_lengths_under_vmap_and_remat(causal, lengths):
+    random = np.random.default_rng(0)
+    query, direction = random.standard_normal((2, 3, 2, lengths[0], 4, 8), np.float32)
+    key, value = random.standard_normal((2, 3, 2, lengths[1], 2, 8), np.float32)
+    # Each query has a key of its segment, and the segments differ along the mapped axis.
+    cuts = np.array([[1, 2], [2, 3], [3, 1]])[:, :, None]
+    segments = tuple((np.arange(n) >= cuts).astype(np.int32) for n in lengths)
+
+    def result_and_gradients(kernel):
+        context = build(kernel=kernel).context
+
+        @jax.vmap
+        @jax.checkpoint
+        def mapped(operands, segments):
+            return attend(*operands, Mask(causal, segments), context, scale=0.3)
+
+        @jax.jit
+        def both(operands):
+            result, back = jax.vjp(lambda x: mapped(x, segments), operands)
+            return result, *back(direction)[0]
+
+        return both((query, key, value))
+
+    for ours, expected in zip(*map(result_and_gradients, ("cudnn", "plain")), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)
