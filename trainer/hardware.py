@@ -11,12 +11,15 @@ from trainer.errors import UserError, suggestion
 GIB = 2**30
 Platform = Literal["tpu", "gpu", "cpu"]
 
+# The share of a GPU that `run` reserves and `check` counts on. NCCL and CUDA need the rest.
+GPU_MEMORY_FRACTION = 0.9
+
 
 @dataclasses.dataclass(frozen=True)
 class Generation:
     platform: Platform
     device_kind: str  # a pattern for the name that JAX reports
-    memory: int  # bytes a device
+    memory: int  # bytes a device; a GPU's as CUDA reports them
     chip_teraflops: float  # dense bfloat16
     chip_gigabytes_per_second: float  # to its neighbours; only ranks one layout against another
     chips: tuple[int, ...]  # the sizes that exist
@@ -24,6 +27,10 @@ class Generation:
     devices_per_chip: int = 1
     torus_dimensions: int = 0
     multislice: bool = False
+
+    @property
+    def usable_memory(self) -> int:
+        return int(self.memory * GPU_MEMORY_FRACTION) if self.platform == "gpu" else self.memory
 
 
 def _cubes(most: int) -> tuple[int, ...]:
@@ -44,10 +51,10 @@ GENERATIONS = {
     "v5p": Generation("tpu", "TPU v5p?$", 95 * GIB, 459, 360, _cubes(6144), 2, 1, 3, True),
     "v6e": Generation("tpu", "TPU v6", 32 * GIB, 918, 180, _LITE_CHIPS, 1, 1, 2, True),
     "tpu7x": Generation("tpu", "TPU ?7x", 96 * GIB, 2307, 360, _cubes(9216), 2, 2, 3, True),
-    "a100-40gb": Generation("gpu", ".*A100.*40GB", 40 * 10**9, 312, 150, _GPUS),
-    "a100": Generation("gpu", ".*A100", 80 * 10**9, 312, 150, _GPUS),
-    "h100": Generation("gpu", ".*H100", 80 * 10**9, 989, 300, _GPUS),
-    "h200": Generation("gpu", ".*H200", 141 * 10**9, 989, 300, _GPUS),
+    "a100-40gb": Generation("gpu", ".*A100.*40GB", 42_298 * 10**6, 312, 150, _GPUS),
+    "a100": Generation("gpu", ".*A100", 84_974 * 10**6, 312, 150, _GPUS),
+    "h100": Generation("gpu", ".*H100", 84_942 * 10**6, 989, 300, _GPUS),
+    "h200": Generation("gpu", ".*H200", 150_000 * 10**6, 989, 300, _GPUS),
 }
 _ALIASES = {"v5e": "v5litepod"}
 
@@ -64,7 +71,7 @@ class Accelerator:
     devices: int
     slices: int = 1
     topology: str | None = None
-    memory: int | None = None  # bytes a device
+    memory: int | None = None  # bytes that a program may use on each device
     flops: float | None = None  # a device and second
     bandwidth: float | None = None  # bytes a device and second
 
@@ -102,7 +109,7 @@ def accelerator(name: str, slices: int = 1) -> Accelerator:
         devices=chips * generation.devices_per_chip * slices,
         slices=slices,
         topology=_topology(chips, generation.torus_dimensions),
-        memory=generation.memory,
+        memory=generation.usable_memory,
         flops=generation.chip_teraflops * 1e12 / generation.devices_per_chip,
         bandwidth=generation.chip_gigabytes_per_second * 1e9 / generation.devices_per_chip,
     )
@@ -124,8 +131,8 @@ def identify(
                 devices=devices,
                 slices=slices,
                 topology=None,
-                # JAX reserves only part of a GPU; on a TPU the table keeps `check` and `run` alike.
-                memory=memory if platform == "gpu" and memory else generation.memory,
+                # A user may reserve another share of a GPU. A TPU's is the table's, as in `check`.
+                memory=memory if platform == "gpu" and memory else generation.usable_memory,
             )
     return Accelerator(
         f"{kind}-{devices}", kind, platform, devices, hosts, devices, slices, memory=memory

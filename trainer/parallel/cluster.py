@@ -18,6 +18,7 @@ from jax._src import distributed
 from jax._src.cloud_tpu_init import running_in_cloud_tpu_vm
 
 from trainer.errors import UserError
+from trainer.parallel.devices import opening_devices
 from trainer.parallel.placement import Placement
 
 _JOIN_SECONDS = 1800  # hosts pull the image at their own pace
@@ -27,8 +28,9 @@ _FOR_EVER_MS = 2**31 - 1
 
 class Cluster:
     def __init__(self, placement: Placement, hang_seconds: float = _HEARTBEAT_SECONDS) -> None:
-        _join(placement, heartbeat_seconds=round(max(10, min(_HEARTBEAT_SECONDS, hang_seconds))))
-        self.index, self.count = jax.process_index(), jax.process_count()
+        with opening_devices():
+            _join(placement, round(max(10, min(_HEARTBEAT_SECONDS, hang_seconds))))
+            self.index, self.count = jax.process_index(), jax.process_count()
         self._store: Any = distributed.global_state.client if self.count > 1 else None
         self._rounds: collections.Counter[str] = collections.Counter()
         if placement.devices and placement.devices != jax.device_count():
