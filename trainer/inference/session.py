@@ -27,7 +27,7 @@ from trainer.training.step import Program
 
 # The job keys, and sections, that mean something once training is over.
 SETTINGS = [*TASK_KEYS, "tokenizer", "precision", "attention", "batch", "mesh"]
-SETTINGS += ["data", "hang_seconds", "compilation_cache"]
+SETTINGS += ["data", "hang_seconds", "compilation_cache", "compiler_options"]
 
 _LONGEST_DEFAULT = 2048
 _T5_LENGTH = 512
@@ -45,7 +45,7 @@ def opened(
     given = validate(Job, jobfile.merge({"steps": 1, "batch": 1}, changes))
     cluster = Cluster(placement, given.hang_seconds)
     with Watchdog(cluster, given.hang_seconds) as watchdog:
-        compilation.use_cache(given)
+        compilation.use_cache(given, cluster)
         source = agreed_source(name, step, cluster)
         yield Session(source, changes, cluster, jax.devices(), watchdog.expect)
         watchdog.expect("waiting for the other processes")

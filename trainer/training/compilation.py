@@ -1,31 +1,66 @@
 """Compiling a job's programs, through a cache that outlives the process."""
 
 import concurrent.futures
+import contextlib
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from trainer.config import Job
+from trainer.parallel.cluster import Cluster
 from trainer.training.checkpoints import digest_arrays
 from trainer.training.loop import Compiled
+from trainer.training.progress import say
 from trainer.training.state import State
 from trainer.training.step import Program
 
 
-def use_cache(job: Job) -> None:
-    """Once the processes have joined, and before anything is compiled."""
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        # Only the first would find its programs, and in JAX 0.12 the collectives of a cached
-        # program and of a fresh one wait for each other for ever.
-        jax.config.update("jax_enable_compilation_cache", False)
-        return
+def use_cache(job: Job, cluster: Cluster) -> None:
+    """Before anything is compiled. Every process must call it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     given = job.compilation_cache or jax.config.values["jax_compilation_cache_dir"]
-    folder = given or home / "meshpod/jax"
-    jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
+    folder = os.fspath(given or home / "meshpod/jax")
+    remote = "://" in folder
+    if cluster.count > 1:
+        # Only the first process writes. If it alone finds a program, it skips the compilation in
+        # which the others wait for its share of the autotuning. On CPUs, in JAX 0.12, the
+        # collectives of a cached program and of a fresh one wait for each other for ever.
+        on_cpus = jax.default_backend() == "cpu"
+        if on_cpus or not _is_shared(folder, remote, cluster):
+            jax.config.update("jax_enable_compilation_cache", False)
+            if cluster.is_leader and not on_cpus:
+                say(
+                    f"The processes do not share {folder}, so compiled programs are not cached. "
+                    "Set compilation_cache to a folder or a gs:// path that all can reach."
+                )
+            return
+    if remote or cluster.count > 1:
+        # XLA's autotuner keeps files in the same folder. It cannot open a URL, and processes
+        # that read them while the first one writes would disagree on what is left to tune.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _is_shared(folder: str, remote: bool, cluster: Cluster) -> bool:
+    """Whether all processes name one URL, or see a file that the first has just written."""
+    named = cluster.gather("cache", [folder, remote])
+    if any(is_remote for _, is_remote in named):
+        return all(other == named[0] for other in named)
+    probe = Path(folder) / cluster.from_leader("cache", lambda: f".probe-{uuid.uuid4().hex}")
+    if cluster.is_leader:
+        with contextlib.suppress(OSError):
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.touch()
+    cluster.gather("cache")
+    shared = all(cluster.gather("cache", os.path.exists(probe)))
+    if cluster.is_leader:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    return shared
 
 
 def compile_all(program: Program, validates: bool) -> Compiled:

@@ -32,7 +32,7 @@ def train(job: Job, output: str, placement: Placement, writer: str | None) -> Ex
     began = psutil.Process().create_time()  # so that start-up counts the imports
     cluster = Cluster(placement, job.hang_seconds)
     with Watchdog(cluster, job.hang_seconds) as watchdog:
-        compilation.use_cache(job)
+        compilation.use_cache(job, cluster)
         return _Session(runs.Run(output), cluster, watchdog, began).train(job, writer)
 
 
