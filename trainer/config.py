@@ -1,11 +1,13 @@
 """A job: everything that `trainer run` is told."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -30,6 +32,36 @@ def _size_or_rest(size: int) -> int:
 
 
 AxisSize = Annotated[int, AfterValidator(_size_or_rest)]
+
+OptionValue = bool | int | float | str
+UNSET = "unset"  # as an option's value, it leaves that option to the compiler
+
+
+def _typed_options(options: Any) -> dict[str, OptionValue] | None:
+    """An override's value is text, and XLA wants the option's own type."""
+    example = "compiler_options.xla_tpu_scoped_vmem_limit_kib=98304"
+    if not isinstance(options, Mapping | None):
+        raise ValueError(f"compiler_options maps XLA's options to values. Write {example}.")
+    typed = {}
+    for name, value in (options or {}).items():
+        if not re.fullmatch(r"[A-Za-z]\w*", str(name)) or not isinstance(value, OptionValue):
+            raise ValueError(
+                f"compiler_options.{name} needs a name without dashes and a single value, "
+                f"as in {example}."
+            )
+        typed[name] = _from_text(value) if isinstance(value, str) else value
+    return typed or None
+
+
+def _from_text(text: str) -> OptionValue:
+    if re.fullmatch(r"-?[0-9]+", text):
+        return int(text)
+    if re.fullmatch(r"-?[0-9]*\.[0-9]+", text):
+        return float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+CompilerOptions = Annotated[dict[str, OptionValue] | None, BeforeValidator(_typed_options)]
 
 
 class DcnConfig(Section):
@@ -173,6 +205,8 @@ class Job(Section):
     """End the process when a step, a compilation or a save takes longer than this."""
     compilation_cache: str | None = None
     """Folder or `gs://` path for compiled programs. Default: the user's cache folder."""
+    compiler_options: CompilerOptions = None
+    """XLA's options by name, laid over the trainer's own. The value `unset` removes one."""
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     mesh: MeshConfig = MeshConfig()

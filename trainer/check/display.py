@@ -12,11 +12,10 @@ def render(facts: dict[str, Any]) -> str:
     traffic = {kind: n for kind, n in (facts["collective_bytes"] or {}).items() if n >= GIB / 200}
     compiled = facts["compiled_flops"]
     cost = f", ${facts['dollars']:,.0f} on demand" if facts["dollars"] else ""
-    source = "ESTIMATES, from virtual CPU devices" if facts["estimated"] else "the TPU compiler's"
     return table(
         {
             "accelerator": f"{facts['accelerator']}, {facts['devices']:,} devices",
-            "figures": source,
+            "figures": _source(facts),
             "parameters": facts["parameters"],
             "batch": f"{facts['batch']:,} rows, {facts['tokens_per_step']:,} tokens",
             "mesh": mesh or "one device",
@@ -36,6 +35,14 @@ def render(facts: dict[str, Any]) -> str:
             "verdict": _verdict(facts),
         }
     )
+
+
+def _source(facts: dict[str, Any]) -> str:
+    if facts["estimated"]:
+        extra = "cuda" if facts["platform"] == "gpu" else "tpu"
+        return f"ESTIMATES, from virtual CPU devices. The {extra} extra brings the real compiler."
+    versions = ", ".join(f"{name} {version}" for name, version in facts["compiler"].items())
+    return f"the {facts['platform'].upper()} compiler's ({versions})"
 
 
 def _verdict(facts: dict[str, Any]) -> str:

@@ -37,6 +37,11 @@ class Instruction:
         return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
 
     @property
+    def target(self) -> str:
+        """The library function, if it calls one."""
+        return self.attribute(r'custom_call_target="([^"]*)"')
+
+    @property
     def constant(self) -> int:
         """Its value if it is a whole number, and otherwise 0."""
         return int(self.attribute(r"^(\d+)\)") or 0) if self.opcode == "constant" else 0
@@ -99,18 +104,29 @@ class Module:
         return dict(totals.most_common())
 
     def kernels(self) -> list[str]:
-        """The names of the program's Pallas kernels."""
-        operations = (op for _, op, _ in self._executed(self._entry, 1))
-        return sorted({op.name.split(".")[0] for op in operations if "tpu_custom_call" in op.rest})
+        """The names of the program's Pallas and cuDNN kernels."""
+        return sorted(self.kernel_runs())
+
+    def kernel_runs(self) -> dict[str, int]:
+        """How often each runs in a step."""
+        counts: collections.Counter[str] = collections.Counter()
+        for _, op, runs in self._executed(self._entry, 1):
+            if op.target == "tpu_custom_call":
+                counts[op.name.split(".")[0]] += runs
+            elif "__cudnn$fmha" in op.target:
+                counts["cudnn_" + op.target.rpartition("$")[2]] += runs
+        return dict(counts)
+
+    def matmuls(self) -> Iterator[tuple[Instruction, int]]:
+        """Each with its FLOPs in a step on one device. A fused attention kernel's are hidden."""
+        for computation, op, runs in self._executed(self._entry, 1):
+            if op.opcode in ("dot", "convolution") or op.target.startswith("__cublas"):
+                operands = (self.computations[computation][name] for name in op.operands[:2])
+                left, right = (operand.shapes[0] for operand in operands)
+                yield op, 2 * runs * _multiplications(op, left, right)
 
     def product_flops(self) -> int:
-        """Of the matrix products on one device. A fused attention kernel's are not visible."""
-        total = 0
-        for computation, op, runs in self._executed(self._entry, 1):
-            if op.opcode in ("dot", "convolution"):
-                left, right = (self.computations[computation][n].shapes[0] for n in op.operands)
-                total += 2 * runs * _multiplications(op, left, right)
-        return total
+        return sum(flops for _, flops in self.matmuls())
 
     def _executed(
         self, computation: str, runs: int, into_fusions: bool = True
@@ -140,9 +156,9 @@ class Module:
 
 def _multiplications(op: Instruction, left: tuple[int, ...], right: tuple[int, ...]) -> int:
     result = op.shapes[0]
-    if op.opcode == "dot":
-        contracted = op.attribute(r"lhs_contracting_dims=\{([\d,]*)\}").split(",")
-        return math.prod(result) * math.prod(left[int(axis)] for axis in contracted if axis)
+    if op.opcode != "convolution":  # a dot, or a call of cuBLAS
+        axes = op.attribute(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d,"]*)')
+        return math.prod(result) * math.prod(left[int(axis)] for axis in re.findall(r"\d+", axes))
 
     # A TPU writes a product as a convolution, whose spatial axes carry batch and contracted axes.
     inputs, kernel, outputs = re.split("_|->", op.attribute(r"dim_labels=([\w>-]+)"))

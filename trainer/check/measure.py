@@ -12,6 +12,7 @@ from trainer.check.hlo import Module
 from trainer.check.target import Target
 from trainer.config import Job
 from trainer.parallel.layout import Layout
+from trainer.training.compiler_options import is_out_of_hbm
 from trainer.training.step import Program
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -41,7 +42,9 @@ def measure(job: Job, layout: Layout, target: Target) -> Measurement:
     steps = [program.lower_train_step(), *([program.lower_eval_step()] if job.eval.every else [])]
     try:
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            train_step, *eval_steps = pool.map(program.compile, steps)
+            train_step, *eval_steps = pool.map(
+                lambda x: program.compile(x, **target.options), steps
+            )
     except jax.errors.JaxRuntimeError as error:
         needed = _bytes_in_refusal(str(error))
         if needed is None:
@@ -59,7 +62,7 @@ def measure(job: Job, layout: Layout, target: Target) -> Measurement:
 
 def _peak(compiled: Any, target: Target) -> int:
     usage = compiled.memory_analysis()
-    if not target.estimated:
+    if target.devices[0].platform == "tpu":
         return usage.peak_memory_in_bytes + usage.generated_code_size_in_bytes
     results = usage.output_size_in_bytes - usage.alias_size_in_bytes
     return usage.argument_size_in_bytes + usage.temp_size_in_bytes + results
@@ -67,7 +70,7 @@ def _peak(compiled: Any, target: Target) -> int:
 
 def _bytes_in_refusal(message: str) -> int | None:
     """The TPU compiler has several ways to say how much HBM it would have needed."""
-    if "RESOURCE_EXHAUSTED" not in message or "hbm" not in message.lower():
+    if not is_out_of_hbm(message):
         return None
     if used := re.search(r"(?:Used |temporaries \()([\d.]+)([BKMGT])", message):
         return round(float(used[1]) * _UNITS[used[2]])

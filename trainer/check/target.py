@@ -5,6 +5,8 @@ import importlib.util
 import os
 from typing import Any
 
+from trainer.check import gpus
+from trainer.config import OptionValue
 from trainer.hardware import Accelerator
 
 # libtpu's name for each generation, and how its two cores are presented.
@@ -16,11 +18,17 @@ _MEGACORE = ("v4", "v5p")
 class Target:
     accelerator: Accelerator
     devices: list[Any]
+    # What the compiler needs only because the devices are not here.
+    options: dict[str, OptionValue] = dataclasses.field(default_factory=dict)
 
     @property
     def estimated(self) -> bool:
         """Whether CPU devices stand in, so that no figure is the real compiler's."""
         return self.devices[0].platform != self.accelerator.platform
+
+    def versions(self) -> dict[str, str]:
+        names = ("jax", "libtpu") if self.devices[0].platform == "tpu" else ("jax",)
+        return {name: importlib.import_module(name).__version__ for name in names}
 
 
 def find_target(accelerator: Accelerator) -> Target:
@@ -36,6 +44,8 @@ def find_target(accelerator: Accelerator) -> Target:
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
+    if accelerator.platform == "gpu" and gpus.compiler_is_installed():
+        return Target(accelerator, gpus.compile_only_devices(accelerator), gpus.OPTIONS)
     if accelerator.platform != "tpu" or not importlib.util.find_spec("libtpu"):
         jax.config.update("jax_num_cpu_devices", accelerator.devices)
         return Target(accelerator, jax.devices())

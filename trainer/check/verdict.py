@@ -40,6 +40,8 @@ def check(job: Job, layout: Layout, target: Target, mfu: float) -> dict[str, Any
         "slices": accelerator.slices,
         "devices": accelerator.devices,
         "estimated": target.estimated,
+        "platform": accelerator.platform,
+        "compiler": target.versions(),
         "parameters": found.program.architecture.parameters,
         "batch": layout.batch,
         "tokens_per_step": layout.batch * size.tokens_per_row(job),

@@ -38,7 +38,18 @@ class Generator:
         self._program, self._sampling = program, sampling
         self._known_ids, self._end_ids = known_ids, end_ids
         self._weights = self._load(read)
-        self._compiled = jax.jit(self._generate, out_shardings=program.rules.sharding())
+        self._compiled: dict[int, jax.stages.Compiled] = {}
+
+    def lower(self, width: int) -> jax.stages.Lowered:
+        """For prompts that are padded to `width`."""
+        program, rows = self._program, self._program.layout.batch
+        inputs = (
+            jax.ShapeDtypeStruct(shape, "int32", sharding=program.batch_sharding)
+            for shape in ((rows, width), (rows,), (rows,), (rows,))
+        )
+        generate = jax.jit(self._generate, out_shardings=program.rules.sharding())
+        with program.context.matmul_precision():
+            return generate.lower(self._weights, np.uint32(0), *inputs)
 
     def __call__(self, requests: Sequence[Request], width: int) -> list[list[int]]:
         """The ids written for each request, without the one that ended it."""
@@ -53,7 +64,10 @@ class Generator:
             jax.make_array_from_callback(x.shape, self._program.batch_sharding, x.__getitem__)
             for x in (prompts, padding, limits, streams)
         )
-        written = np.asarray(self._compiled(self._weights, np.uint32(self._sampling.seed), *arrays))
+        if width not in self._compiled:
+            self._compiled[width] = self._program.compile(self.lower(width))
+        seed = np.uint32(self._sampling.seed)
+        written = np.asarray(self._compiled[width](self._weights, seed, *arrays))
         return [row[row != NOTHING].tolist() for row in written[: len(requests)]]
 
     def _load(self, read: Reader) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a forward pass needs to know besides its weights and inputs."""
 
+import contextlib
 import dataclasses
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,12 @@ class Context:
         eight_bit = job.precision == "fp8"
         dtype = jnp.dtype("bfloat16" if eight_bit else job.precision)
         return cls(rules, dtype, kernel, scan_layers, eight_bit)
+
+    def matmul_precision(self) -> contextlib.AbstractContextManager[Any]:
+        """Trace within this. Otherwise a TPU multiplies float32 as bfloat16, and a GPU as TF32."""
+        if self.dtype == jnp.float32:
+            return jax.default_matmul_precision("highest")
+        return contextlib.nullcontext()
 
     def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         return (fp8.matmul if self.eight_bit_products else jnp.matmul)(x, kernel.astype(x.dtype))

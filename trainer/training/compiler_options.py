@@ -1,25 +1,35 @@
-"""XLA options that let collectives overlap with arithmetic, for each kind of hardware."""
+"""XLA's options for a job: ours, which overlap collectives with arithmetic, then the user's."""
 
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from trainer.config import UNSET, OptionValue
+from trainer.errors import UserError
 from trainer.hardware import Accelerator
+from trainer.training.progress import say
 
-Options = dict[str, str | bool]
+Options = Mapping[str, OptionValue]
 
 _ASYNC_GATHERS: Options = {"xla_enable_async_all_gather": "true"}
+_OVERLAP: Options = {**_ASYNC_GATHERS, "xla_tpu_overlap_compute_collective_tc": "true"}
+# For v5e alone. Elsewhere they can hang or corrupt results, and only a recent libtpu says so.
 _FUSED_COLLECTIVES: Options = {
-    **_ASYNC_GATHERS,
     "xla_tpu_enable_async_collective_fusion": "true",
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
-    "xla_tpu_overlap_compute_collective_tc": "true",
 }
 # TPU7x needs none: its compiler hands collectives to the SparseCores by default.
 _BY_GENERATION: dict[str, Options] = {
     "v2": _ASYNC_GATHERS,
     "v3": _ASYNC_GATHERS,
     "v4": _ASYNC_GATHERS,
-    "v5litepod": _FUSED_COLLECTIVES,
-    "v5p": _FUSED_COLLECTIVES,
-    "v6e": _FUSED_COLLECTIVES,
+    "v5litepod": {**_OVERLAP, **_FUSED_COLLECTIVES},
+    "v5p": _OVERLAP,
+    "v6e": _OVERLAP,
 }
 _BETWEEN_SLICES: Options = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
@@ -27,9 +37,60 @@ _BETWEEN_SLICES: Options = {
 }
 _GPUS: Options = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
+# Options that only libtpu knows.
+_TPU_ONLY = re.compile(
+    r"xla_(tpu|jf|sc|msa|mosaic|enable_async|max_concurrent|latency_hiding)_|megascale_"
+)
+# Failures that say nothing about the options.
+_TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED")
 
-def compiler_options(accelerator: Accelerator) -> Options:
+
+def default_options(accelerator: Accelerator) -> Options:
     if accelerator.platform == "gpu":
         return _GPUS if accelerator.devices > 1 else {}
     between_slices = _BETWEEN_SLICES if accelerator.slices > 1 else {}
-    return _BY_GENERATION.get(accelerator.generation, {}) | between_slices
+    return {**_BY_GENERATION.get(accelerator.generation, {}), **between_slices}
+
+
+def job_options(given: Options | None, accelerator: Accelerator) -> Options:
+    """The user's over ours. A job that is tuned for a TPU can still be rehearsed on a CPU."""
+    merged = {**default_options(accelerator), **(given or {})}
+    options = {name: value for name, value in merged.items() if value != UNSET}
+    if accelerator.platform != "tpu":
+        for name in filter(_TPU_ONLY.match, list(options)):
+            _say_ignored(name)
+            del options[name]
+    return options
+
+
+def compile_with(
+    lowered: jax.stages.Lowered, options: Options, defaults: Options
+) -> jax.stages.Compiled:
+    """A failure that `options` cause is the user's mistake, which no supervisor retries."""
+    run: Any = lowered.compile  # JAX's annotation leaves numbers out
+    try:
+        return run(dict(options))
+    except (jax.errors.JaxRuntimeError, TypeError, ValueError) as error:
+        message = str(error).strip()
+        if message.startswith(_TRANSIENT) or is_out_of_hbm(message):
+            raise
+        suspects = [name for name in options if re.search(rf"\b{name}\b", message)]
+        if not suspects:
+            suspects = [n for n in {**defaults, **options} if options.get(n) != defaults.get(n)]
+            if not suspects:
+                raise
+            run(dict(defaults))  # if this fails too, the options are not the cause
+        keys = ", ".join(f"compiler_options.{name}" for name in suspects)
+        raise UserError(
+            f"The compiler refuses {keys}. Correct the name or the value, or set it to {UNSET}.\n"
+            f"{message[:1000]}"
+        ) from None
+
+
+def is_out_of_hbm(message: str) -> bool:
+    return "RESOURCE_EXHAUSTED" in message and "hbm" in message.lower()
+
+
+@functools.cache
+def _say_ignored(name: str) -> None:
+    say(f"compiler_options.{name} is for a TPU, and is ignored here.")

@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trainer.config import Job
+from trainer.config import Job, OptionValue
 from trainer.data.feed import row_shapes
 from trainer.hardware import Accelerator
 from trainer.models.architecture import TERM_WEIGHTS, Architecture, Batch, Weights
 from trainer.models.context import Context
 from trainer.parallel.layout import AXES, Layout
 from trainer.parallel.sharding import Rules, split_rows
-from trainer.training import optimizer
-from trainer.training.compiler_options import compiler_options
+from trainer.training import compiler_options, optimizer
 from trainer.training.schedule import learning_rate_schedule
 from trainer.training.state import State, StatePlan
 
@@ -46,9 +45,12 @@ class Program:
             for name, (shape, dtype) in row_shapes(self.job).items()
         }
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        on_target = self.rules.mesh.devices.flat[0].platform == self.accelerator.platform
-        return lowered.compile(compiler_options(self.accelerator) if on_target else None)
+    def compile(self, lowered: jax.stages.Lowered, **fixed: OptionValue) -> jax.stages.Compiled:
+        if self.rules.mesh.devices.flat[0].platform != self.accelerator.platform:
+            return lowered.compile()  # CPU devices stand in
+        options = compiler_options.job_options(self.job.compiler_options, self.accelerator)
+        defaults = compiler_options.default_options(self.accelerator)
+        return compiler_options.compile_with(lowered, {**options, **fixed}, {**defaults, **fixed})
 
     def lower_train_step(self) -> jax.stages.Lowered:
         """(state, batch, requests) -> (state, metrics). The old state's memory is reused."""
@@ -81,7 +83,8 @@ class Program:
                 return scale * sum(terms, jnp.zeros(()))
 
             def one_pass(part: Part) -> tuple[jax.Array, Weights]:
-                loss, gradients = jax.value_and_grad(scaled_loss)(weights, part)
+                with context.matmul_precision():
+                    loss, gradients = jax.value_and_grad(scaled_loss)(weights, part)
                 axes = self.architecture.axes
                 return loss, {n: self.rules.constrain(g, *axes[n]) for n, g in gradients.items()}
 
@@ -149,7 +152,8 @@ class Program:
 
     def _eval_step(self, weights: Weights, batch: Batch) -> dict[str, jax.Array]:
         def one_pass(rows: Batch) -> dict[str, jax.Array]:
-            scores = self.architecture.model(weights).scores(rows, self.context)
+            with self.context.matmul_precision():
+                scores = self.architecture.model(weights).scores(rows, self.context)
             totals = _term_totals(rows)
             return {name: jnp.stack([*score, totals[name]]) for name, score in scores.items()}
 

@@ -1,12 +1,16 @@
-"""`trainer check`, on virtual CPU devices and with the real TPU compiler."""
+"""`trainer check`, on virtual CPU devices and with the real compilers."""
 
-import importlib.util
 import json
-import os
+import sys
 
 import pytest
+import yaml
 
-from tests.processes import trainer
+from infra.pins import versions
+from tests.compilers import CLEAN
+from tests.processes import ROOT, started, trainer
+from tests.runtimes import python_for
+from trainer.check.display import render
 
 # Billions of parameters, devices, batch, and the mesh's replica, tensor and stage.
 SERIES = {
@@ -20,14 +24,11 @@ SERIES = {
     "175b": (174.6, 1024, 1536, 16, 8, 8),
 }
 
-needs_libtpu = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu") and not os.environ.get("CI"), reason="needs jax[tpu]"
-)
 
-
-def check(job, accelerator, *settings, status=0):
-    words = "check", job, *settings, "--accelerator", accelerator, "--json"
-    done = trainer(*words, status=status, XLA_FLAGS=None)  # the figures that a user would get
+def check(job, accelerator, *settings, python=sys.executable):
+    command = python, "-m", "trainer", "check", job, *settings, "--accelerator", accelerator
+    with started([*command, "--json"], [CLEAN]) as (done,):  # the figures that a user would get
+        done.ends_with(0)
     assert "involuntary full rematerialization" not in done.stderr.lower()
     return json.loads(done.stdout)
 
@@ -64,46 +65,24 @@ def test_a_job_that_does_not_fit_gets_settings_that_do():
 
 
 @pytest.mark.slow
-@needs_libtpu
-def test_gpt2_345m_compiles_for_v3_128_with_a_fused_kernel():
-    facts = check("gpt2-345m", "v3-128")
+def test_the_job_of_the_v3_128_stack_fits_with_a_fused_kernel(tmp_path):
+    stack = yaml.safe_load((ROOT / "infra/stacks/Pulumi.v3-128.yaml").read_text())
+    (tmp_path / "job.json").write_text(json.dumps(stack["config"]["meshpod:job"]))
+    facts = check(tmp_path / "job.json", "v3-128", python=python_for("v3-128"))
     assert facts["fits"] and not facts["estimated"]
+    assert facts["compiler"] == versions("tpu-v3")
     assert (facts["parameters"], facts["devices"], facts["batch"]) == (354_823_168, 128, 512)
     assert any("splash" in name for name in facts["kernels"])
     # All products but attention's, which the kernel hides, and none of them twice.
     assert facts["compiled_flops"] == pytest.approx(6 * 353.5e6 * 512 * 1024, rel=0.01)
+    assert "the TPU compiler's (jax 0.10.1, libtpu 0.0.41)" in render(facts)
 
 
 @pytest.mark.slow
-@needs_libtpu
-@pytest.mark.parametrize(
-    ("accelerator", "slices", "devices"),
-    [
-        ("v2-8", 1, 8),
-        ("v4-8", 1, 4),
-        ("v5e-4", 1, 4),
-        ("v5p-8", 1, 4),
-        ("v6e-4", 2, 8),
-        ("tpu7x-8", 1, 8),
-    ],
-)
-def test_each_generation_accepts_its_compiler_options(accelerator, slices, devices):
-    small = (
-        "sequence_length=128",
-        "model.width=512",
-        "mesh.fsdp=-1",
-        "mesh.tensor=2",
-        "eval.every=0",
-    )
-    facts = check("tiny", accelerator, *small, f"--slices={slices}")
-    assert (facts["estimated"], facts["devices"]) == (False, devices)
-    assert any("splash" in name for name in facts["kernels"])
-
-
-@pytest.mark.slow
-@needs_libtpu
-def test_the_tpu_compiler_takes_a_circular_pipeline_with_an_offloaded_optimizer():
-    mesh = "mesh.stage=2", "mesh.rounds=2", "mesh.fsdp=2", "microbatch=2", "model.layers=4"
-    facts = check("tiny", "v5p-8", *mesh, "optimizer.offload=true", "eval.every=0")
+@pytest.mark.exhaustive
+def test_the_gpu_compiler_takes_the_largest_recipe():
+    facts = check("pax-175b", "a100-1024", "eval.every=0", python=python_for("a100-1024"))
     assert facts["fits"] and not facts["estimated"]
-    assert facts["collective_bytes"]["collective-permute"] > 0
+    assert facts["kernels"] == ["cudnn_fmhaSoftmax", "cudnn_fmhaSoftmaxBackward"]
+    # Full rematerialisation adds up to a third, and the bubble 7%.
+    assert 1.2 < facts["compiled_flops"] / facts["model_flops"] < 1.45

@@ -1,0 +1,136 @@
+"""Every family and objective, by the real compiler of each accelerator's runtime."""
+
+import pytest
+
+from tests.compilers import FAMILIES, compile_jobs
+from trainer.config import load_job
+from trainer.models import config
+
+pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+
+# Eight devices of each kind, and the job that CI compiles for them.
+SAMPLE = {
+    "v2-8": "gpt2",
+    "v3-8": "t5",
+    "v4-16": "gptj",
+    "v5e-8": "gpt2-pairs",
+    "v5p-16": "llama",
+    "v6e-8": "gptj-pairs",
+    "tpu7x-8": "bert",
+    "a100-8": "bert",
+    "h100-8": "llama-pairs",
+}
+ACCUMULATING = "mesh.replica=2 mesh.fsdp=2 mesh.tensor=2 batch=8 microbatch=1"
+PIPELINED = "mesh.stage=2 mesh.replica=-1 batch=8 microbatch=1"
+
+
+def assert_compile(accelerator, names):
+    results = compile_jobs(accelerator, *(f"{FAMILIES[name]} {ACCUMULATING}" for name in names))
+    for name, result in zip(names, results, strict=True):
+        assert result.get("microbatches") == 2, (name, result)
+        assert result["collectives"]["all-gather"] > 0
+        fused = "cudnn" if accelerator[0] in "ah" else "splash"
+        assert any(fused in kernel for kernel in result["kernels"]), name
+
+
+def test_the_matrix_has_every_family_and_objective():
+    jobs = [load_job("tiny", words.split()) for words in FAMILIES.values()]
+    every = {(name, o) for name, family in config.FAMILIES.items() for o in family.objectives}
+    assert {(job.model.family, job.objective) for job in jobs} == every
+    assert set(SAMPLE.values()) == set(FAMILIES)
+
+
+@pytest.mark.parametrize("accelerator", SAMPLE)
+def test_matrix_sample(accelerator):
+    assert_compile(accelerator, [SAMPLE[accelerator]])
+
+
+@exhaustive
+@pytest.mark.parametrize("accelerator", SAMPLE)
+def test_matrix_rest(accelerator):
+    assert_compile(accelerator, [name for name in FAMILIES if name != SAMPLE[accelerator]])
+
+
+@pytest.mark.parametrize(
+    "accelerator",
+    ["v6e-4", *(pytest.param(a, marks=exhaustive) for a in ("v4-8", "v5e-4", "v5p-8", "tpu7x-8"))],
+)
+def test_the_options_for_several_slices_are_accepted(accelerator):
+    (result,) = compile_jobs(accelerator, "mesh.fsdp=-1 model.layers=1", slices=2)
+    assert result["collectives"]["all-gather"] > 0
+
+
+def test_the_compiler_judges_the_users_options():
+    fusion, limit = "xla_tpu_enable_async_collective_fusion", "xla_tpu_scoped_vmem_limit_kib"
+    settings = f"{limit}=98304", "xla_no_such=1", f"{limit}=lots", f"{fusion}=true", f"{limit}=1"
+    jobs = (f"mesh.fsdp=4 model.layers=1 compiler_options.{setting}" for setting in settings)
+    accepted, *refused = compile_jobs("v6e-4", *jobs, step="eval")
+    assert accepted["kernels"]
+    for setting, result in zip(settings[1:], refused, strict=True):
+        assert f"refuses compiler_options.{setting.partition('=')[0]}." in result["mistake"]
+
+
+@pytest.mark.parametrize(
+    "accelerator",
+    ["v3-8", *(pytest.param(a, marks=exhaustive) for a in [*SAMPLE][:-2] if a != "v3-8")],
+)
+def test_float32_on_a_tpu(accelerator):
+    (result,) = compile_jobs(accelerator, "precision=float32 mesh.replica=-1 model.layers=1")
+    assert set(result["float32_matmuls"]) == set(result["float32_kernels"]) == {True}
+
+
+@exhaustive
+def test_bfloat16_is_not_slowed_to_float32():
+    (result,) = compile_jobs("v3-8", "mesh.replica=-1 model.layers=1")
+    assert set(result["float32_matmuls"]) == set(result["float32_kernels"]) == {False}
+
+
+@exhaustive
+def test_float32_and_fp8_on_a_gpu():
+    exact, fp8 = compile_jobs("h100-1", "precision=float32 model.layers=1", "precision=fp8")
+    assert set(exact["float32_matmuls"]) == {True} and not exact["fp8"]
+    assert fp8["fp8"] and fp8["kernels"]
+    assert fp8["flops"] == 6 * 16 * 128 * (2 * 12 * 256**2 + 384 * 256)
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2-pairs", *(pytest.param(n, marks=exhaustive) for n in ("t5", "bert"))]
+)
+def test_masked_cudnn_attention_in_a_pipeline_at_an_odd_length(name):
+    lengths = "sequence_length=63" + " input_length=32" * (name == "t5")
+    (result,) = compile_jobs("a100-40gb-4", f"{FAMILIES[name]} {PIPELINED} {lengths}")
+    assert result["collectives"]["collective-permute"] > 0
+    # Five ticks of one layer. Activation checkpointing does not repeat the forward kernel.
+    assert result["kernels"] == {
+        "cudnn_fmhaScaleBiasSoftmax": 5,
+        "cudnn_fmhaScaleBiasSoftmaxBackward": 5,
+    }
+
+
+@exhaustive
+def test_masked_cudnn_attention_in_evaluation():
+    jobs = f"{FAMILIES['bert']} {PIPELINED} sequence_length=63", f"{FAMILIES['t5']} mesh.fsdp=4"
+    for result in compile_jobs("h100-4", *jobs, step="eval"):
+        assert set(result["kernels"]) == {"cudnn_fmhaScaleBiasSoftmax"}
+
+
+@exhaustive
+def test_an_h100_fuses_heads_of_256():
+    (result,) = compile_jobs("h100-1", f"{FAMILIES['gptj']} model.heads=1 model.layers=1")
+    assert result["kernels"] == {"cudnn_fmhaSoftmax": 1, "cudnn_fmhaSoftmaxBackward": 1}
+
+
+@exhaustive
+@pytest.mark.parametrize("accelerator", ["v3-8", "v5e-8", "v6e-8", "h100-8"])
+def test_sampling_compiles(accelerator):
+    job = f"{FAMILIES['t5']} model.layers=1 precision=float32 mesh.replica=-1 mesh.fsdp=2"
+    (result,) = compile_jobs(accelerator, job, step="sample")
+    assert set(result["float32_matmuls"]) == {True}
+
+
+@exhaustive
+def test_a_tpu_takes_a_circular_pipeline_with_an_offloaded_optimizer():
+    mesh = "mesh.stage=2 mesh.rounds=2 mesh.fsdp=2 microbatch=2 model.layers=4"
+    (result,) = compile_jobs("v5p-8", f"{mesh} optimizer.offload=true")
+    assert result["collectives"]["collective-permute"] > 0
