@@ -9,7 +9,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from infra import grants
+from infra import grants, pins
 from infra.cli import main
 from infra.components import ci, storage
 from infra.planning import offline
@@ -51,6 +51,12 @@ def test_the_settings_reference_is_the_codes(page, section):
 def test_the_table_of_stacks_is_the_shipped_ones():
     table = [stack_row(name) for name in SHIPPED.stacks() if name != "ci"]
     assert "\n".join(["--:|", *table, "\n"]) in PAGES["stacks"]
+
+
+@pytest.mark.parametrize("name", ["tpu-v3", "tpu", "cuda"])
+def test_the_table_of_runtimes_is_the_pins(name):
+    jax, libtpu = pins.versions(name).values()
+    assert f"| `requirements-{name}.txt` | {jax} | {libtpu or '|'}" in PAGES["stacks"]
 
 
 def test_every_grant_has_its_reason_and_no_other_is_listed():

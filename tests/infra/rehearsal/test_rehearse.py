@@ -11,9 +11,11 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from infra import image
 from infra.cli import main
 from infra.project import write_project
 from infra.rehearsal.cloud import Cloud
+from infra.rehearsal.containers import containers
 from infra.rehearsal.machines import Hosting
 from infra.rehearsal.record import Record
 from infra.rehearsal.resources import IN_PLACE
@@ -124,11 +126,14 @@ def base_image(tmp_path, monkeypatch):
     return BASE
 
 
+def build_settings(base):
+    return {"base": base, "args": {k: os.environ[k] for k in ["PIP_INDEX_URL"] if k in os.environ}}
+
+
 @pytest.mark.slow
 def test_a_wheel_builds_an_image_that_trains_and_one_process_resumes(base_image, tmp_path):
     python = installs.from_wheel(tmp_path / "installed") / "python"
-    index = {key: os.environ[key] for key in ["PIP_INDEX_URL"] if key in os.environ}
-    write_project(tmp_path, "v4-16", {"build": {"base": base_image, "args": index}})
+    write_project(tmp_path, "v4-16", {"build": build_settings(base_image)})
     words = ["rehearse", "--stack", "v4-16", "--containers", "steps=6", "mesh=null", "mesh.fsdp=-1"]
     output, errors = run("-m", "infra.cli", *words, folder=tmp_path, python=python)
     assert "Checkpoint 6 has shards from 2 of 2 hosts" in output
@@ -145,6 +150,28 @@ def test_a_wheel_builds_an_image_that_trains_and_one_process_resumes(base_image,
     summary = json.loads(trainer("inspect", folder, "--json").stdout)
     assert [start["step"] for start in summary["starts"]] == [0, 6]
     assert summary["metrics"][-1]["loss"] < summary["metrics"][0]["loss"]
+
+
+@pytest.mark.exhaustive
+def test_the_image_of_v3_128_builds_and_compiles_its_job(base_image, tmp_path):
+    settings = SHIPPED.config("v3-128") | {"build": build_settings(base_image)}
+    v3 = stack("v3-128", **settings)
+    (tmp_path / "job.json").write_text(json.dumps(v3.job.to_dict()))
+    with containers(tmp_path) as found:
+        built = image.image_for(v3, "trainer", f"{found.registry}/stack", preview=False)
+        inside = [
+            found.engine,
+            "run",
+            "--rm",
+            "--network=none",
+            f"--volume={tmp_path}:/work",
+            built,
+        ]
+        check = ["trainer", "check", "job.json", "--accelerator=v3-128", "--json"]
+        facts = json.loads(subprocess.check_output([*inside, *check], timeout=1200))
+        packages = subprocess.check_output([*inside, "pip", "freeze"], text=True, timeout=120)
+    assert facts["fits"] and not facts["estimated"] and facts["devices"] == 128
+    assert "libtpu==0.0.41" in packages.split()
 
 
 @pytest.mark.slow
