@@ -4,6 +4,7 @@ tests/released/ holds a folder for each format. Add to it, and never rewrite wha
 `python -m tests.test_released` adds today's commands, keys and resources to interface.json.
 """
 
+import dataclasses
 import json
 import shutil
 
@@ -14,7 +15,10 @@ from infra import cli as meshpod_cli
 from infra import documents, program
 from infra.components import Component
 from infra.planning import offline
+from infra.runtime import protocol
+from infra.runtime.decisions import has_ended
 from infra.settings import CiSettings, Settings
+from tests.infra.runtime.world import World
 from tests.processes import ROOT, trainer
 from tests.stacks import SHIPPED, stack
 from trainer import cli as trainer_cli
@@ -72,6 +76,39 @@ def test_finished_work_keeps_its_name():
     stacks = stack(job=job), stack(job=job, sample={"prompt": "Once"})
     names = [documents.job(each, "image").work for each in stacks]
     assert names == ["bd4ddd31d6162620", "645bf83709ce1f01"]
+
+
+def stored_world():
+    """What the released controller and agents had written an hour into a job, at $36."""
+    folder, world = RELEASED / "controller-1", World()
+    world.job = protocol.loads(protocol.Job, (folder / "job.json").read_text())
+    world.state = protocol.loads(protocol.State, (folder / "state.json").read_text())
+    hosts = [protocol.loads(protocol.Host, file.read_text()) for file in folder.glob("p-0-*")]
+    world.hosts, world.slices = {h.name: h for h in hosts}, {"p-0": world.state.slices[0]}
+    world.now, world.revision = world.state.updated, world.state.revision
+    world.run_status = {"step": world.state.progress, "checkpoint": world.state.checkpoint}
+    return world
+
+
+def test_a_stored_attempt_goes_on_and_finishes_under_a_new_image_with_no_selftest():
+    world = stored_world()
+    attempt = world.state.attempt
+    assert world.tick(20).state.attempt == attempt
+    world.write_job(image="new")
+    for name in world.tick(2).hosts:  # the new agents
+        world.change(name, boot=f"new {name}", runs_selftest=True)
+    world.tick(3).started().exit(0)
+    assert (world.tick(3).ending, world.created, world.rented) == ("finished", [], False)
+    assert world.state.account.dollars == pytest.approx(37.5, abs=0.3)
+    assert not any("self-test" in line for line in world.said)
+
+
+def test_a_stored_account_counts_towards_the_limits_of_its_run():
+    world = stored_world()
+    world.write_job(config={"steps": 900, "log_every": 1}, max_dollars=30)
+    assert has_ended(world.job, world.state)
+    assert not has_ended(dataclasses.replace(world.job, run="gs://b/other"), world.state)
+    assert world.tick().ending == "limit"
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)

@@ -3,7 +3,7 @@
 import dataclasses
 
 from infra.runtime.protocol import BILLED, Host, Slice
-from infra.runtime.turn import BOOT_TICKS, GAP_TICKS, SILENT_TICKS, Turn
+from infra.runtime.turn import BOOT_TICKS, SILENT_TICKS, Turn
 
 
 def follow(turn: Turn) -> None:
@@ -43,11 +43,12 @@ def live_hosts(turn: Turn) -> list[Host]:
 
 
 def _inferred(turn: Turn, remembered: list[Slice]) -> list[Slice]:
-    """Without the API, each slice is as it last was, unless its hosts show that it has arrived."""
-    found = []
+    """Without the API, each slice is as it last was, unless there are signs that it has arrived."""
+    seen, found = turn.seen, []
     for index, piece in enumerate(remembered):
-        reports = [h.updated for h in turn.seen.hosts if h.slice == index]
-        is_up = any(at > piece.since and not turn.waited(at, GAP_TICKS) for at in reports)
+        signs = [host.updated for host in seen.hosts if host.slice == index]
+        signs += seen.sightings.get(piece.name, ())
+        is_up = max(signs, default=0) > max(piece.since, seen.now - SILENT_TICKS * seen.tick)
         arrived = is_up and piece.condition in ("absent", "pending")
         found.append(Slice(piece.name, "ready") if arrived else piece)
     return found

@@ -1,5 +1,6 @@
 """status, logs, ssh, stop and resume, on one rehearsal while it runs and when it is over."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from click.testing import CliRunner
 from infra.cli import main
 from infra.operations import shell
 from infra.operations.logs import LogReader
-from infra.operations.status import Deployment
+from infra.operations.status import Deployment, describe
 from infra.rehearsal.cloud import Cloud
 from infra.rehearsal.record import Record
 from infra.runtime import protocol
 from tests.infra.rehearsal.rig import Pretence, pretend_cloud
+from tests.infra.runtime.world import World
 from tests.stacks import PROJECT, stack
 
 
@@ -102,6 +104,20 @@ def test_a_dead_controller_is_pointed_out(deployment):
     deployed, buckets = deployment("v3-8")
     buckets[deployed.place.names.control_bucket].put(protocol.POD, b"{}")
     assert deployed.report()["controller_silent"]
+
+
+def test_status_shows_the_selftest_a_blind_controller_and_passes_over_damage(deployment):
+    deployed, buckets = deployment("v3-8")
+    control, own = buckets[deployed.place.names.control_bucket], buckets[deployed.place.bucket]
+    world, folder = World(config={"checkpoint": {"minutes": 15}}).testing(), deployed.records.folder
+    control.put(protocol.POD, b"{}")
+    control.put(protocol.JOB, protocol.dumps(world.job).encode())
+    state = dataclasses.replace(world.state, revision=deployed.job()[1], problem="403 on list")
+    own.put(folder.state, protocol.dumps(state).encode())
+    own.put(folder.request, b"[]")
+    own.put(f"{folder.hosts}w.json", b'{"format": 1}')
+    text = describe(deployed.report())
+    assert "testing the hosts" in text and "403 on list" in text and "stopped at 165" in text
 
 
 def test_ssh_goes_through_iap_to_the_right_slice_and_worker(deployment):

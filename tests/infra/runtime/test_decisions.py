@@ -280,3 +280,71 @@ def test_after_any_mishaps_the_job_runs_again_and_then_leaves_no_pod(seed):
     world.exit(0)
     released(world)
     assert not world.tick(50).rented
+
+
+SAVING = {"steps": 10**6, "checkpoint": {"minutes": 15}}
+
+
+def test_steps_that_are_never_saved_are_given_up_at_the_bound():
+    world = World(config=SAVING, stall_minutes=10).started()
+    world.run_status["checkpoint"] = 100
+    world.tick(300).run_status["checkpoint"] = 50  # the newest was damaged
+    world.tick(300).run_status["checkpoint"] = 100
+    assert world.until(lambda: world.ending, 200) == (2 * 10 + 3 * 15) * 60 - 600 * 5 + 10
+    assert "no checkpoint beyond step 100" in world.state.outcome.cause
+
+
+def test_sampling_may_be_long_but_not_be_cut_short_again_and_again():
+    world = World(arguments=["sample"], config=None, stall_minutes=2)
+    for _ in range(3):
+        assert world.started().ending is None
+        for count in range(60):
+            world.tick().change("p-0-w0", output_bytes=count)
+        world.set_slice("broken")
+        world.tick(2)
+    assert "3 attempts" in world.state.outcome.cause
+
+
+@pytest.mark.parametrize("first", ["stop", "limit"])
+def test_a_further_stop_leaves_the_hosts_their_time_to_save(first):
+    world = World(max_hours=0.1 if first == "limit" else None).started()
+    world.obedient = False
+    if first == "stop":
+        world.ask("stop")
+    world.until(lambda: world.ending, 100)
+    world.ask("stop")
+    assert 750 <= world.until(lambda: world.deleted, 200) <= 765
+
+
+def test_slow_turns_still_find_a_silent_host():
+    world = World().started()
+    world.frozen.add("p-0-w1")
+    for _ in range(6):
+        world.now += 300
+        world.tick()
+    assert world.deleted == ["p-0"]
+
+
+def test_a_run_keeps_its_account_through_changed_keys_and_other_jobs():
+    world = World(max_dollars=1).started()
+    first = world.job
+    released(world)
+    world.write_job(config={"steps": 9, "log_every": 1})
+    assert has_ended(world.job, world.state) and not world.tick(5).rented
+    for other in ({"run": "gs://b/other"}, {"arguments": ["sample"], "config": None}):
+        world.job = first
+        world.write_job(**other)
+        assert not has_ended(world.job, world.state)
+        assert world.started().state.account.dollars < 0.5
+    world.job = first
+    world.write_job()
+    assert has_ended(first, world.state) and world.tick().ending == "limit"
+
+
+def test_a_pod_that_dies_while_the_controller_is_away_is_billed_until_its_last_report():
+    world = World().started().tick()
+    hosts = {n: dataclasses.replace(h, updated=world.now + 3600) for n, h in world.hosts.items()}
+    world.now += 6 * 3600
+    world.set_slice("broken")
+    world.hosts, world.frozen = hosts, set(hosts)
+    assert world.tick().state.account.dollars == pytest.approx(36, abs=0.2)
