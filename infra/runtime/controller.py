@@ -35,13 +35,15 @@ class Controller:
         self._sightings: dict[str, tuple[float, float]] = {}
 
     def take_turn(self) -> None:
-        # The time comes first, so that a slow read cannot make a host look silent.
-        now, slices, problem = time.time(), [], None
+        slices, problem = [], None
         try:
             slices = self._backend.observe()
             self._billed = _billed(slices)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
+        # After the API, whose answer it dates, and before the statuses, so that a slow read of
+        # those cannot make a host look silent.
+        now = time.time()
         try:
             turn = self._decide(now, slices, problem)
         except Exception:
