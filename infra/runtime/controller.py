@@ -17,6 +17,8 @@ from infra.runtime.records import Objects, Records
 from infra.runtime.survival import surviving
 from infra.runtime.turn import BLIND_TICKS, GAP_TICKS, RELEASE_TICKS, Observation, Turn
 
+_DEPARTED = ("broken", "deleting", "absent")
+
 
 class Controller:
     """Watches one specification of the pod."""
@@ -30,6 +32,7 @@ class Controller:
         self._last: Turn | None = None
         self._job: tuple[Job | None, str | None] | None = None
         self._billed: set[str] = set()
+        self._departed: frozenset[str] = frozenset()
         self._damaged_since: dict[str, float] = {}
         self._blind_since: float | None = None
         self._sightings: dict[str, tuple[float, float]] = {}
@@ -39,6 +42,7 @@ class Controller:
         try:
             slices = self._backend.observe()
             self._billed = _billed(slices)
+            self._departed = frozenset(s.name for s in slices if s.condition in _DEPARTED)
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
         # After the API, whose answer it dates, and before the statuses, so that a slow read of
@@ -49,7 +53,7 @@ class Controller:
         except Exception:
             self._go_on_blind(now)
             raise
-        self._blind_since, self._sightings = None, {}
+        self._blind_since, self._sightings, self._departed = None, {}, frozenset()
         with surviving():
             if self._act(turn):
                 self._record(turn, None)
@@ -89,6 +93,7 @@ class Controller:
             unbroken=self._last is not None and self._blind_since is None,
             state_lost=is_lost,
             sightings=dict(self._sightings),
+            departed=self._departed,
         )
         turn = self._last = decide(seen, before)
         if is_moving:

@@ -43,14 +43,17 @@ def live_hosts(turn: Turn) -> list[Host]:
 
 
 def _inferred(turn: Turn, remembered: list[Slice]) -> list[Slice]:
-    """Without the API, each slice is as it last was, unless there are signs that it has arrived."""
+    """Without the API, each slice is as it last was, unless there are signs that it came or went."""
     seen, found = turn.seen, []
     for index, piece in enumerate(remembered):
         signs = [host.updated for host in seen.hosts if host.slice == index]
         signs += seen.sightings.get(piece.name, ())
         is_up = max(signs, default=0) > max(piece.since, seen.now - SILENT_TICKS * seen.tick)
-        arrived = is_up and piece.condition in ("absent", "pending")
-        found.append(Slice(piece.name, "ready") if arrived else piece)
+        if piece.name in seen.departed:
+            found.append(Slice(piece.name, "broken") if piece.condition in BILLED else piece)
+        else:
+            arrived = is_up and piece.condition in ("absent", "pending")
+            found.append(Slice(piece.name, "ready") if arrived else piece)
     return found
 
 

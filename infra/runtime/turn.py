@@ -35,6 +35,7 @@ class Observation:
     state_lost: bool = False
     # When each slice was first and last seen billed, in turns that could not be recorded.
     sightings: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    departed: frozenset[str] = frozenset()  # the slices that such a turn last saw dead or gone
 
 
 @dataclasses.dataclass

@@ -68,7 +68,7 @@ def validation_is_ignored(state, status, original=progress._follow_training):
         ("stop", ending, 73, Turn, "note_pause", gaps_restart_timeouts),
         ("spend", ending, 4, spending, "_billed_seconds", whole_gap_is_billed),
         ("limit", ending, 7, spending, "open_account", each_work_has_an_account),
-        ("healthy", healthy, 1, progress, "_follow_training", validation_is_ignored),
+        ("healthy", healthy, 3, progress, "_follow_training", validation_is_ignored),
     ],
 )
 def test_each_rule_catches_a_mistake(rule, story, seed, owner, name, mistake, monkeypatch):
