@@ -43,7 +43,7 @@ def live_hosts(turn: Turn) -> list[Host]:
 
 
 def _inferred(turn: Turn, remembered: list[Slice]) -> list[Slice]:
-    """Without the API, each slice is as it last was, unless there are signs that it came or went."""
+    """Without the API, each slice is as it last was, unless signs show that it came or went."""
     seen, found = turn.seen, []
     for index, piece in enumerate(remembered):
         signs = [host.updated for host in seen.hosts if host.slice == index]
