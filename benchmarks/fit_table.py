@@ -1,6 +1,6 @@
 """Does the automatic layout fit? Asks the TPU compiler, and prints the table of docs/scale.md.
 
-python benchmarks/fit_table.py [--models 345M,6B] [--pods v3-128]
+python benchmarks/fit_table.py [--models 345M,6B] [--pods v3-128,v6e-256]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import time
 # Mesh, microbatch and remat are left to the trainer. Validation needs less than a step.
 FREE = ["batch=512", "mesh=null", "remat=null", "eval.every=0"]
 MODELS = {"345M": "gpt2-345m", "1.3B": "pax-1b", "6B": "gptj-6b", "20B": "pax-20b"}
-PODS = ["v3-128", "v4-128", "v5litepod-256", "v6e-256"]
+PODS = ["v3-128", "v4-128", "v5litepod-256"]
 
 
 def row(model, pod):
@@ -23,8 +23,8 @@ def row(model, pod):
     )
     if not done.stdout:
         sys.exit(done.stderr)
-    print(f"{model} on {pod}: {time.monotonic() - began:.0f} s", file=sys.stderr)
-    facts = json.loads(done.stdout)
+    facts, seconds = json.loads(done.stdout), time.monotonic() - began
+    print(f"{model} on {pod}: {seconds:.0f} s with {facts['compiler']}", file=sys.stderr)
     mesh = " x ".join(str(facts["mesh"][axis]) for axis in ("replica", "fsdp", "tensor"))
     return [
         model,

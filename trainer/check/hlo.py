@@ -11,7 +11,10 @@ from collections.abc import Iterator
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
 _SHAPE = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_CALLED = re.compile(r"(?:body|calls|to_apply|true_computation|false_computation)=%([\w.-]+)")
+# `called_computations` is how TPU7x hands a collective to its SparseCores.
+_CALLED = re.compile(
+    r"(?:body|calls|to_apply|true_computation|false_computation|called_computations)=\{?%([\w.-]+)"
+)
 _COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 

@@ -65,6 +65,20 @@ def test_a_job_that_does_not_fit_gets_settings_that_do():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("accelerator", "pins", "source"),
+    [("v3-8", "tpu-v3", "the TPU compiler's"), ("h100-1", "cuda", "the GPU compiler's")],
+)
+def test_a_runtime_brings_its_compiler(accelerator, pins, source):
+    small = "model.layers=1", "eval.every=0"
+    facts = check("tiny", accelerator, *small, python=python_for(accelerator))
+    assert facts["fits"] and not facts["estimated"] and facts["memory"]["activations"] > 0
+    assert facts["compiler"] == {name: pin for name, pin in versions(pins).items() if pin}
+    assert f"{source} (jax {versions(pins)['jax']}" in render(facts)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_job_of_the_v3_128_stack_fits_with_a_fused_kernel(tmp_path):
     stack = yaml.safe_load((ROOT / "infra/stacks/Pulumi.v3-128.yaml").read_text())
     (tmp_path / "job.json").write_text(json.dumps(stack["config"]["meshpod:job"]))
@@ -75,7 +89,6 @@ def test_the_job_of_the_v3_128_stack_fits_with_a_fused_kernel(tmp_path):
     assert any("splash" in name for name in facts["kernels"])
     # All products but attention's, which the kernel hides, and none of them twice.
     assert facts["compiled_flops"] == pytest.approx(6 * 353.5e6 * 512 * 1024, rel=0.01)
-    assert "the TPU compiler's (jax 0.10.1, libtpu 0.0.41)" in render(facts)
 
 
 @pytest.mark.slow

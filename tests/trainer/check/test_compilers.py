@@ -63,12 +63,13 @@ def test_the_options_for_several_slices_are_accepted(accelerator):
 
 def test_the_compiler_judges_the_users_options():
     fusion, limit = "xla_tpu_enable_async_collective_fusion", "xla_tpu_scoped_vmem_limit_kib"
-    settings = f"{limit}=98304", "xla_no_such=1", f"{limit}=lots", f"{fusion}=true", f"{limit}=1"
+    fused_gathers = f"{fusion}=true compiler_options.{fusion}_fuse_all_gather=true"
+    settings = f"{limit}=98304", "xla_no_such=1", f"{limit}=lots", fused_gathers
     jobs = (f"mesh.fsdp=4 model.layers=1 compiler_options.{setting}" for setting in settings)
     accepted, *refused = compile_jobs("v6e-4", *jobs, step="eval")
     assert accepted["kernels"]
     for setting, result in zip(settings[1:], refused, strict=True):
-        assert f"refuses compiler_options.{setting.partition('=')[0]}." in result["mistake"]
+        assert f"refuses compiler_options.{setting.partition('=')[0]}" in result["mistake"]
 
 
 @pytest.mark.parametrize(

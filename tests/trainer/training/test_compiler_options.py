@@ -78,3 +78,13 @@ def test_other_failures_are_not_blamed_on_the_options(message):
 
     with pytest.raises(jax.errors.JaxRuntimeError):
         compile_with(Failing(), {"xla_a": 1}, {})
+
+
+def test_a_failure_that_names_no_option_is_a_mistake_if_our_own_options_compile():
+    class Choosy:
+        def compile(self, options):
+            if options != {"xla_ours": 1}:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of vmem")
+
+    with pytest.raises(UserError, match=r"refuses compiler_options\.xla_a\. "):
+        compile_with(Choosy(), {"xla_ours": 1, "xla_a": 1}, {"xla_ours": 1})
