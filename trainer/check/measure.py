@@ -54,7 +54,8 @@ def measure(job: Job, layout: Layout, target: Target) -> Measurement:
     # The optimizer's state stays on the device through a validation, unless it is offloaded.
     resident = 0 if job.optimizer.offload else optimizer
     in_validation = [_peak(step, target) + resident for step in eval_steps]
-    counted_twice = optimizer - resident if target.estimated else 0  # a CPU has only one memory
+    # A CPU has only one memory, and so has a GPU that is not here.
+    counted_twice = 0 if target.devices[0].platform == "tpu" else optimizer - resident
     needed = max([_peak(train_step, target) - counted_twice, *in_validation])
     fits = needed <= (target.accelerator.memory or math.inf)
     return Measurement(program, needed, fits, Module(train_step.as_text() or ""))

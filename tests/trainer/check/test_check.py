@@ -99,3 +99,11 @@ def test_the_gpu_compiler_takes_the_largest_recipe():
     assert facts["kernels"] == ["cudnn_fmhaSoftmax", "cudnn_fmhaSoftmaxBackward"]
     # Full rematerialisation adds up to a third, and the bubble 7%.
     assert 1.2 < facts["compiled_flops"] / facts["model_flops"] < 1.45
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_an_offloaded_optimizer_does_not_count_against_a_gpu():
+    job = "model.layers=1", "model.width=1024", "model.heads=8", "batch=1", "eval.every=0"
+    facts = check("tiny", "a100-1", *job, "optimizer.offload=true", python=python_for("a100-1"))
+    assert 0 < facts["memory"]["activations"] < facts["memory"]["offloaded"]
