@@ -142,11 +142,11 @@ class Settings(Section):
     """A ready image, in place of building one. A tag is resolved to its digest."""
     build: Build = Build()
     max_hours: PositiveFloat | None = None
-    """Release the pod once the job has had it for this long."""
+    """Release the pod once the run has had it for this long, over all changes to its job."""
     max_dollars: PositiveFloat | None = None
-    """Release the pod once the job has cost this much."""
+    """Release the pod once the run has cost this much, over all changes to its job."""
     stall_minutes: PositiveFloat = 60
-    """Release the pod when the job has made no progress for this long."""
+    """Release the pod after this long with no step. Twice this also bounds the wait for a save."""
     hold_minutes: NonNegativeFloat = 0
     """Keep the pod for this long after a job ends or fails, for the next one."""
     price: NonNegativeFloat | None = None

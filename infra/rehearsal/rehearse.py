@@ -15,6 +15,7 @@ from infra.operations.logs import LogReader
 from infra.operations.status import Deployment
 from infra.rehearsal.cloud import Cloud
 from infra.rehearsal.containers import containers
+from infra.rehearsal.engine import EngineError
 from infra.rehearsal.machines import Hosting
 from infra.rehearsal.record import Record
 from infra.rehearsal.session import Session, placeholder_image
@@ -100,6 +101,8 @@ def _follower(session: Session, reader: LogReader) -> Callable[[dict[str, Any]],
     def follow(changes: dict[str, Any]) -> Outcome:
         _say("pulumi up")
         session.up(**changes)
+        if not changes:
+            _up_again(session)
         began = time.time()
         while True:
             outcome = session.ending()
@@ -113,6 +116,18 @@ def _follower(session: Session, reader: LogReader) -> Callable[[dict[str, Any]],
             time.sleep(2 * session.cloud.tick)
 
     return follow
+
+
+def _up_again(session: Session) -> None:
+    """Users run `up` on a live pod all the time, and it must leave that alone."""
+    _say("pulumi up, again")
+    try:
+        session.engine.up("--expect-no-changes")
+    except EngineError:
+        if not session.state().outcome:  # a job that has ended gives its node up
+            raise
+    else:
+        _say("The second `up` changed nothing.")
 
 
 def _without_limits() -> dict[str, Any]:

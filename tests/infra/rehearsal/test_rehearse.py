@@ -137,7 +137,7 @@ def test_a_wheel_builds_an_image_that_trains_and_one_process_resumes(base_image,
     words = ["rehearse", "--stack", "v4-16", "--containers", "steps=6", "mesh=null", "mesh.fsdp=-1"]
     output, errors = run("-m", "infra.cli", *words, folder=tmp_path, python=python)
     assert "Checkpoint 6 has shards from 2 of 2 hosts" in output
-    assert "Stood in for" in errors
+    assert "Stood in for" in errors and "The second `up` changed nothing" in errors
     record = tmp_path / "rehearsals/v4-16"
     assert any(record.glob("logs/*-control.*/controller.log"))
 
