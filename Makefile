@@ -1,5 +1,5 @@
 # Everything is installed inside the checkout: Python's packages in .venv, programs in .tools.
-# On Python 3.11 the pins give the runtime of TPU v2 and v3, and on later ones the current runtime.
+# On Python 3.11 the pins give the JAX of TPU v2 and v3, and on later ones the current JAX.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(CURDIR)/$(VENV)/bin
@@ -53,7 +53,7 @@ pins: $(VENV)/bin/uv ## Pin the requirements again; PIN_FLAGS=--upgrade moves th
 	$(UNIVERSAL) -c requirements/dev.txt --extra controller -o images/requirements-cpu.txt
 	$(UNIVERSAL) -c requirements/dev.txt --extra controller --extra tpu -o images/requirements-tpu.txt
 	$(UNIVERSAL) -c requirements/dev.txt --extra controller --extra cuda -o images/requirements-cuda.txt
-	$(COMPILE) pyproject.toml --python-platform x86_64-manylinux_2_36 -c requirements/dev.txt \
+	$(COMPILE) pyproject.toml --python-platform x86_64-manylinux_2_36 -c requirements/base.txt \
 		--extra controller --extra tpu-v3 -o images/requirements-tpu-v3.txt
 	$(COMPILE) --universal -c requirements/dev.txt --group controller -o images/requirements-controller.txt
 

@@ -122,7 +122,7 @@ def test_only_v2_and_v3_get_the_old_runtime(tmp_path, name):
     pins = recipe.files[f"images/requirements-{recipe.arguments['PINS']}.txt"].decode()
     assert all(f"\n{key}=={version}" in pins for key, version in runtime.items() if version)
     if name.startswith(("v2", "v3")):
-        assert runtime == {"jax": "0.10.1", "libtpu": "0.0.41"}
+        assert runtime == {"jax": "0.10.2", "libtpu": "0.0.41"}
     else:
         assert Version(runtime["jax"]) >= Version("0.12")
         assert (runtime["libtpu"] is None) == name.startswith("h100")
