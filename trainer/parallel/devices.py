@@ -14,7 +14,7 @@ from trainer.errors import UserError
 from trainer.hardware import GPU_MEMORY_FRACTION
 
 # The `tpu-v3` extra, and the Flax that goes with it: later ones need a later JAX.
-V3_REQUIREMENTS = ("jax==0.10.2", "libtpu==0.0.41", "flax==0.12.8")
+V3_REQUIREMENTS = ("jax==0.10.2", "jaxlib==0.10.2", "libtpu==0.0.41", "flax==0.12.8")
 _NEWEST_FOR_V3 = {"libtpu": (0, 0, 41), "jax": (0, 10)}
 _NO_DRIVER = "TPU v2 and v3 are deprecated"  # libtpu's words
 

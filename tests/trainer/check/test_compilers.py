@@ -131,7 +131,8 @@ def test_sampling_compiles(accelerator):
 
 
 @exhaustive
-def test_a_tpu_takes_a_circular_pipeline_with_an_offloaded_optimizer():
+@pytest.mark.parametrize("accelerator", ["v5p-8", "v3-8"])
+def test_a_tpu_takes_a_circular_pipeline_with_an_offloaded_optimizer(accelerator):
     mesh = "mesh.stage=2 mesh.rounds=2 mesh.fsdp=2 microbatch=2 model.layers=4"
-    (result,) = compile_jobs("v5p-8", f"{mesh} optimizer.offload=true")
+    (result,) = compile_jobs(accelerator, f"{mesh} mesh.replica=-1 optimizer.offload=true")
     assert result["collectives"]["collective-permute"] > 0

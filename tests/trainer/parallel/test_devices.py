@@ -19,7 +19,7 @@ from trainer.parallel import devices
 from trainer.parallel.cluster import Cluster
 from trainer.parallel.placement import Placement
 
-INSTALL = "pip install 'jax==0.10.2' 'libtpu==0.0.41' 'flax==0.12.8'"
+INSTALL = "pip install 'jax==0.10.2' 'jaxlib==0.10.2' 'libtpu==0.0.41' 'flax==0.12.8'"
 PINNED = {r.name: str(r.specifier)[2:] for r in map(Requirement, devices.V3_REQUIREMENTS)}
 
 ON_A_V3 = """
