@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+_FIRST_STACK = "v6e-8"
+
 
 @click.command()
 @click.argument(
@@ -29,7 +31,7 @@ def init(
     click.echo(f"ok       {workspace.root / 'Pulumi.yaml'} names the project {project_id}")
     names = list(stacks) or workspace.stacks()
     places = readiness.places(workspace, names)
-    smallest = min(places, key=lambda p: (p.name != "v3-8", p.dollars_per_hour), default=None)
+    smallest = min(places, key=lambda p: (p.name != _FIRST_STACK, p.dollars_per_hour), default=None)
     if shared_state:
         state.share(workspace, project_id, smallest.region if smallest else "US")
     backend = state.create_stacks(workspace, project_id, names)
@@ -37,7 +39,7 @@ def init(
     local = [*toolchain.repair(workspace), readiness.pulumi_finding()]
     for finding in itertools.chain(local, readiness.findings(project_id, places)):
         click.echo(f"{finding.verdict:8} {finding.text}")
-    first = smallest.name if smallest else "v3-8"
+    first = smallest.name if smallest else _FIRST_STACK
     click.echo(
         f"\nNext, in {workspace.root}:\n"
         "  export PULUMI_CONFIG_PASSPHRASE=    # empty: no stack holds a secret\n"

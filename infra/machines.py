@@ -125,7 +125,7 @@ def _model(place: Place) -> str:
         return {"spot": "SPOT", "flex-start": "FLEX_START"}.get(place.tariff, "STANDARD")
     is_bound = place.settings.reservation_bound
     if is_bound is None:
-        is_bound = not place.accelerator.generation.startswith("a100")
+        is_bound = place.accelerator.platform == "tpu"
     return "RESERVATION_BOUND" if is_bound else "STANDARD"
 
 

@@ -1,7 +1,9 @@
 """Single calls to Google's REST APIs, where a client library would be installed for one of them."""
 
 import base64
+import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,16 +25,16 @@ def call(api: str, path: str, body: Any = None, **query: str | None) -> dict[str
     """The variable that moves an API's address is the one that gcloud reads."""
     variable = f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api.upper()}"
     root = os.environ.get(variable, f"https://{api}.googleapis.com").rstrip("/")
-    headers = {"Authorization": f"Bearer {credentials.access_token()}"}
+    method, login = "GET" if body is None else "POST", f"Bearer {credentials.access_token()}"
+    send = functools.partial(
+        requests.request, method, f"{root}/{path}", params=query, json=body, timeout=30
+    )
     try:
-        answer = requests.request(
-            "GET" if body is None else "POST",
-            f"{root}/{path}",
-            params=query,
-            json=body,
-            headers=headers,
-            timeout=30,
-        )
+        answer = send(headers={"Authorization": login})
+        # Some APIs take a person's credentials only with a project to count the call against.
+        project = re.search(r"projects/([^/:]+)", path)
+        if answer.status_code == 403 and "quota project" in answer.text and project:
+            answer = send(headers={"Authorization": login, "X-Goog-User-Project": project[1]})
         document = answer.json()
     except requests.RequestException as error:
         raise Refused(f"{root} did not answer ({type(error).__name__}).") from None

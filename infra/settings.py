@@ -122,7 +122,7 @@ class Settings(Section):
     reservation: Name | None = None
     """The reservation that `reserved` draws on, under Compute Engine."""
     reservation_bound: bool | None = None
-    """Whether that is a future reservation, not an on-demand one. Default: yes, except for A100."""
+    """Whether that is a future reservation, not an on-demand one. Default: only for TPUs."""
     backend: Backend | None = None
     """The Cloud TPU API or Compute Engine. Default: the first, wherever it serves."""
     pod: bool = True
@@ -146,7 +146,7 @@ class Settings(Section):
     max_dollars: PositiveFloat | None = None
     """Release the pod once the run has cost this much, over all changes to its job."""
     stall_minutes: PositiveFloat = 60
-    """Release the pod after this long with no step. Twice this also bounds the wait for a save."""
+    """Release the pod after this long with no step. It also enters the bound on unsaved work."""
     hold_minutes: NonNegativeFloat = 0
     """Keep the pod for this long after a job ends or fails, for the next one."""
     price: NonNegativeFloat | None = None

@@ -47,7 +47,7 @@ def wait_for_heartbeat(pod: protocol.Pod, stack: str) -> None:
     from infra.runtime.records import Records
 
     records, tick = Records(pod.bucket, pod.name), protocol.tick_seconds()
-    first, problem = records.state()[1], None
+    (state, first), problem = records.state(), None
     deadline = time.monotonic() + TIMEOUT_TICKS * tick
     while time.monotonic() < deadline:
         time.sleep(tick)
@@ -55,6 +55,8 @@ def wait_for_heartbeat(pod: protocol.Pod, stack: str) -> None:
         if generation != first and not (problem := state.problem):
             return
     cause = f"cannot see the pod: {problem}" if problem else "has not reported."
+    if any(piece.condition in protocol.BILLED for piece in state.slices):
+        cause += " THE POD MAY STILL BE BILLED, with no limit; `pulumi destroy` releases it."
     raise TimeoutError(
         f"After {TIMEOUT_TICKS * tick / 60:.0f} minutes, the controller {cause} Nothing new is "
         f"rented without it. Its log is /var/tmp/meshpod.*/controller.log, through `meshpod ssh "

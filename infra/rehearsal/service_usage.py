@@ -47,6 +47,8 @@ class ServiceUsage(Server):
 
     def _list(self, request: Request, service: str) -> Json:
         self._zone.iam.require(iam.caller(request), "serviceusage.quotas.get")
+        if "X-Goog-User-Project" not in request.headers:  # as for a person's default credentials
+            raise ApiError(403, "The serviceusage.googleapis.com API requires a quota project.")
         if self.hides_disabled and not self._is_enabled(service):
             raise ApiError(403, f"The {service} API has not been used in the project.")
         metrics, start = list(self._metrics(service)), int(request.query.get("pageToken", 0))

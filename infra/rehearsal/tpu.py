@@ -34,12 +34,15 @@ class TpuApi(Server):
         self.operations: dict[str, Json] = {}
         self.conflicts = 0  # requests for what already existed
         self.failing_listings: set[str] = set()  # of nodes, queuedResources and operations
+        self.is_queue_down = False  # calls about queued resources then get no answer
         self.unreachable = False  # a listing then succeeds, names the zone, and has nothing
         self._zone = zone
         self._hosts: dict[str, list[str]] = {}
 
     def answer(self, request: Request) -> Response:
         self._zone.iam.require_service("tpu")
+        if self.is_queue_down and "/queuedResources" in request.path:
+            raise ConnectionResetError
         with self._zone.lock:
             return super().answer(request)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from google.api_core.exceptions import GoogleAPICallError, NotFound
+from google.api_core.exceptions import NotFound
 from google.auth.transport.requests import AuthorizedSession
 
 # An operation cannot be parsed until the type of its metadata is loaded, and that may be the one
@@ -86,7 +86,7 @@ class TpuBackend:
         request = {"name": f"{self._parent}/queuedResources/{name}", "force": True}
         try:
             self._client.delete_queued_resource(request, timeout=TIMEOUT_SECONDS)
-        except GoogleAPICallError as error:
+        except Exception as error:  # a timeout too
             # Trouble with the queue must not keep a node that never came through it.
             if self._pod.queued and not isinstance(error, NotFound):
                 raise

@@ -85,10 +85,11 @@ def test_no_pod_is_rented_until_the_controller_sees_the_api(cloud, monkeypatch):
         with pytest.raises(EngineError, match="the controller has not reported"):
             engine.up()
     names = stack().names
-    blind = protocol.dumps(protocol.State(problem="403 tpu.nodes.list")).encode()
+    last_seen = [protocol.Slice(names.nodes[0], "ready")]
+    blind = protocol.dumps(protocol.State(problem="403", slices=last_seen)).encode()
     bucket, name = cloud.storage.bucket(names.bucket), protocol.Folder(names.pod).state
     bucket.put(name, blind)
-    with pytest.raises(EngineError, match="cannot see the pod: 403"):
+    with pytest.raises(EngineError, match="cannot see the pod: 403 THE POD MAY STILL BE BILLED"):
         engine.up()
     assert cloud.billed() == [names.control_vm]
     assert protocol.JOB not in cloud.storage.bucket(names.control_bucket).objects

@@ -96,12 +96,13 @@ def test_compute_engine_accepts_every_group(tmp_path, name, provisioning):
     assert list(group_rules.refusals(group, template)) == []
 
 
-def test_an_ordinary_gpu_reservation_is_consumed_as_standard(tmp_path):
+@pytest.mark.parametrize(("bound", "model"), [(None, "STANDARD"), (True, "RESERVATION_BOUND")])
+def test_a_gpu_reservation_is_of_either_kind(tmp_path, bound, model):
     reserved = {"provisioning": "reserved", "reservation": "ours"}
-    found = plan(tmp_path, "h100-16", **reserved, reservation_bound=False)
+    found = plan(tmp_path, "h100-16", **reserved, reservation_bound=bound)
     [template] = inputs(found, "InstanceTemplate").values()
-    assert template["scheduling"]["provisioningModel"] == "STANDARD"
-    assert inputs(found, "ResourcePolicy") == {}
+    assert template["scheduling"]["provisioningModel"] == model
+    assert bool(inputs(found, "ResourcePolicy")) == bool(bound)
 
 
 def test_the_tpu_service_agent_is_created_and_granted_nothing(tmp_path):

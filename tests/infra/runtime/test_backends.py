@@ -166,6 +166,14 @@ def test_the_sweep_needs_no_more_than_the_right_to_delete(cloud, monkeypatch, pr
     assert cloud.billed() == []
 
 
+def test_a_queue_that_does_not_answer_keeps_no_other_node(cloud):
+    pod, cloud.tpu.is_queue_down = pod_of(cloud), True
+    pods.backend(pod).create(pod.names[0])
+    reaches(pods.backend(pod), "ready")
+    assert pods.delete_all(pods.backend(pod))
+    reaches(pods.backend(pod), "absent")
+
+
 def controller_of(cloud, pod):
     cloud.storage.create_bucket(pod.bucket)
     cloud.storage.create_bucket("control").put(protocol.JOB, protocol.dumps(JOB).encode())
