@@ -143,6 +143,7 @@ def test_gpt2(walk, lab):
     assert four["validation"][0]["loss"] == pytest.approx(one["validation"][0]["loss"], rel=0.02)
 
 
+@pytest.mark.exhaustive
 def test_t5(walk, lab):
     for size in ("small", "base"):
         saved(small_model("t5"), lab / f"google-t5/t5-{size}")
@@ -172,6 +173,7 @@ def test_bert(walk, lab):
     transformers.BertForPreTraining.from_pretrained(lab / "my-bert")
 
 
+@pytest.mark.exhaustive
 def test_gptj(walk, lab):
     saved(small_model("gptj"), lab / "EleutherAI/gpt-j-6b")
     write_lines(lab / "corpus.jsonl", (json.dumps({"text": s}) for s in sentences(200)))

@@ -214,7 +214,7 @@ def test_a_selection_of_faults_changes_no_weight(tmp_path):
     assert "5 faults" in output and re.search(r"spot: ([1-9]\d*) of \1 checkpoints", output)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_demo_shows_a_falling_loss_and_leaves_the_run(tmp_path):
     output, _ = run("-m", "infra.rehearsal.demo", "steps=6", "log_every=1", folder=tmp_path)
     first, last = map(float, re.findall(r"Step \d+: loss (\S+)", output))

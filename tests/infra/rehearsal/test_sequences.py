@@ -124,7 +124,7 @@ def test_refresh_and_destroy_in_the_middle_of_a_recreation(cloud):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("then", ["up", "nothing"])
+@pytest.mark.parametrize("then", [pytest.param("up", marks=pytest.mark.exhaustive), "nothing"])
 def test_an_up_that_is_killed_while_it_creates_the_pod(cloud, then):
     stack, cloud.zone.paused = Pretence(cloud), True
     stack.configure()
@@ -172,7 +172,7 @@ def test_a_queued_pod_comes_later_is_held_after_a_mistake_and_changes_kind(cloud
     assert stack.pod() == []
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_destroying_one_stack_leaves_the_other_able_to_recover_until_its_limit(cloud):
     first = Pretence(cloud, "v4-8")
     first.up()

@@ -76,12 +76,13 @@ def test_a_running_job_keeps_its_pod_and_bucket_and_finishes(released, tmp_path)
         assert (cloud.billed(), cloud.iam.refusals) == ([], [])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("h100-16", {}),
-        pytest.param("a100-16", {"provisioning": "spot"}, marks=pytest.mark.exhaustive),
-        pytest.param("v6e-8", {"provisioning": "flex-start"}, marks=pytest.mark.exhaustive),
+        ("a100-16", {"provisioning": "spot"}),
+        ("v6e-8", {"provisioning": "flex-start"}),
     ],
 )
 def test_a_group_is_corrected_only_once_it_is_empty(

@@ -30,9 +30,12 @@ MODELS = {
 }
 TEXT = pydoc_data.topics.topics["execmodel"]
 PROMPTS = ["translate English to German: The house is wonderful, and so is the garden.", "Once"]
+SAMPLE = (GPT2, "google-t5/t5-small")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(m, marks=[pytest.mark.exhaustive] * (m not in SAMPLE)) for m in MODELS]
+)
 def test_logits_and_greedy_text(name):
     model_class, lengths = MODELS[name]
     model, tokenizer = model_class.from_pretrained(name, dtype=torch.float32), load_tokenizer(name)
@@ -51,6 +54,7 @@ def test_logits_and_greedy_text(name):
             assert written == tokenizer.decode(their_greedy(model, tokenizer, prompt, 24)[1])
 
 
+@pytest.mark.exhaustive
 def test_on_text_gpt2_differs_by_rounding_alone(monkeypatch):
     """A few positions magnify it: there transformers' float32 is over 1e-3 from its own float64."""
     model = CAUSAL.from_pretrained(GPT2, dtype=torch.float32)

@@ -57,6 +57,7 @@ def test_transformers_loads_the_export_and_gives_our_logits(kind, tmp_path):
     assert str(tmp_path) not in (folder / "README.md").read_text()
 
 
+@pytest.mark.exhaustive
 def test_two_hosts_do_what_one_does_and_resume_without_the_source(tmp_path):
     (words, data), run = fine_tuning("gpt2", tmp_path), tmp_path / "run"
     hosts = {"processes": 2, "devices": 2}

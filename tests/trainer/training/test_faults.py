@@ -118,7 +118,12 @@ def test_a_failed_save_ends_every_process_with_the_cause(job, cloud):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how"),
-    [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)],
+    [
+        (0, signal.SIGKILL),
+        (1, signal.SIGSTOP),
+        pytest.param(1, signal.SIGKILL, marks=pytest.mark.exhaustive),
+        pytest.param(0, signal.SIGSTOP, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_dead_or_frozen_peer_ends_the_survivor(job, tmp_path, victim, how):
     words = *job, f"output={tmp_path}", "mesh.fsdp=2", *ENDLESS, "hang_seconds=40"
