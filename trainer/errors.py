@@ -18,7 +18,7 @@ class Exit(enum.IntEnum):
 
 
 class UserError(click.ClickException):
-    """A mistake that the user can mend. It is shown as one message, with no traceback."""
+    """A mistake that the user can fix. It is shown as one message, with no traceback."""
 
     exit_code = Exit.MISTAKE
 

@@ -49,10 +49,10 @@ def completed(job: Job, tokenizer: Tokenizer | None) -> Job:
             "Set input_length=null; sequence_length then holds input and target together."
         )
     if tokenizer and (model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
-        mend = "the model's own tokenizer" if job.init_from else "a larger model.vocab_size"
+        fix = "the model's own tokenizer" if job.init_from else "a larger model.vocab_size"
         raise UserError(
             f"The tokenizer {job.tokenizer} has {tokenizer.vocab_size} ids, but "
-            f"model.vocab_size={model.vocab_size}. Use {mend}."
+            f"model.vocab_size={model.vocab_size}. Use {fix}."
         )
     sizes = {"model.vocab_size": model.vocab_size or (tokenizer and tokenizer.vocab_size)}
     if model.family == "t5":

@@ -63,7 +63,7 @@ def _review(
     notes = []
     try:
         before = changes.earlier_plan(project, folder, stack)
-    except UserError:  # this may be the very change that mends it
+    except UserError:  # this may be the very change that fixes it
         before, notes = None, ["could not be planned before"]
     against = plan["against"] = {"ref": ref, **changes.compare(before, plan)}
     if not (against["changes"] or plan["problems"]):

@@ -28,7 +28,7 @@ def supervise(turn: Turn, hosts: list[Host], abandoned: bool) -> None:
 
 
 def _can_start(turn: Turn, job: Job, hosts: list[Host]) -> bool:
-    """Waiting for every image keeps an uneven pull from outlasting JAX's own patience."""
+    """Waiting for every image keeps an uneven pull from outlasting JAX's own timeout."""
     state, pod = turn.state, turn.seen.pod
     pause = _FIRST_RETRY_TICKS * 2 ** (state.failures - 1) * turn.seen.tick if state.failures else 0
     return (

@@ -33,7 +33,7 @@ SPEC_LABEL = "meshpod-spec"
 
 
 def tick_seconds() -> float:
-    """How often the agents and the controller look. Their every patience is a count of ticks."""
+    """How often the agents and the controller look. Every timeout is a count of ticks."""
     return float(os.environ.get("MESHPOD_TICK_SECONDS", 5))
 
 

@@ -242,7 +242,7 @@ def _walk(folder: str) -> list[File]:
             if not _is_clutter(name):
                 path = os.path.join(parent, name)
                 if not (file := stat(path)):
-                    raise UserError(f"{path} is a broken link, or not a file. Mend or remove it.")
+                    raise UserError(f"{path} is a broken link, or not a file. Fix or remove it.")
                 files.append(file)
     return files
 

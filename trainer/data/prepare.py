@@ -102,7 +102,7 @@ def prepare(conversion: Conversion, prefix: str, overwrite: bool = False) -> dic
         try:
             description = description or _convert(conversion, key, work, prefix)
         except BadInput:
-            shutil.rmtree(work, ignore_errors=True)  # a mended input starts afresh anyway
+            shutil.rmtree(work, ignore_errors=True)  # a corrected input starts afresh anyway
             raise
     shutil.rmtree(work, ignore_errors=True)
     return description

@@ -210,6 +210,6 @@ def _text(lines: Lines, reading: Reading) -> Rows:
             held.append(text)
             if size > limit:
                 held.clear()
-                mend = f" For a document a line, add {option('document', 'line')}."
-                yield BadRow(first, too_large(reading) + mend)
+                fix = f" For a document a line, add {option('document', 'line')}."
+                yield BadRow(first, too_large(reading) + fix)
     yield from document()

@@ -150,8 +150,8 @@ def _field(row: Mapping[str, Any], setting: str, reading: Reading, name: str = "
         try:
             value = value.decode(reading.encoding or "utf-8")
         except UnicodeError:
-            mend = option("encoding", "cp1252")
-            raise Unusable(f'"{key}" is not UTF-8. Name its encoding, as in {mend}.') from None
+            fix = option("encoding", "cp1252")
+            raise Unusable(f'"{key}" is not UTF-8. Name its encoding, as in {fix}.') from None
     if value is None or value == []:
         return ""
     if isinstance(value, str):

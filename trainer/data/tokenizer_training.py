@@ -50,12 +50,12 @@ def train_sentencepiece(
         )
     except RuntimeError as error:
         if most := re.search(r"value <= (\d+)", str(error)):
-            mend = f"The text is too short for it. Use --vocab-size {most[1]} or less."
+            fix = f"The text is too short for it. Use --vocab-size {most[1]} or less."
         elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            mend = f"Bytes and characters alone need more. Use --vocab-size {least[1]} or more."
+            fix = f"Bytes and characters alone need more. Use --vocab-size {least[1]} or more."
         else:
-            mend = f"SentencePiece says: {error}"
-        raise UserError(f"Cannot train a vocabulary of {vocab_size:,}. {mend}") from None
+            fix = f"SentencePiece says: {error}"
+        raise UserError(f"Cannot train a vocabulary of {vocab_size:,}. {fix}") from None
     return model.getvalue()
 
 

@@ -207,14 +207,14 @@ def _mesh_shapes(job: Job, all_devices: int, groups: int) -> Iterator[tuple[int,
     if devices % fixed or (not rest and fixed != devices):
         stated = " x ".join(f"mesh.{axis}={n}" for axis, n in given.items() if n > 0)
         there = f"{devices} in each of {groups} mesh.dcn groups" if groups > 1 else devices
-        mends = [
+        fixes = [
             f"mesh.{axis}={devices // (fixed // given.get(axis, 1))}"
             for axis in AXES[1:]
             if axis not in rest and devices % (fixed // given.get(axis, 1)) == 0
         ]
         raise UserError(
             f"{stated} takes {fixed} devices, but there are {there}. "
-            f"Set {_either([*mends, 'mesh=null'])}, which has a mesh chosen."
+            f"Set {_either([*fixes, 'mesh=null'])}, which has a mesh chosen."
         )
     yield tuple(devices // fixed if axis in rest else given.get(axis, 1) for axis in AXES)
 
@@ -264,10 +264,10 @@ def _problems(job: Job, mesh: Layout) -> list[str]:
     if mesh.batch % unit:
         reason = " times ".join(f"{name} ({n})" for name, n in factors.items() if n > 1)
         below = mesh.batch // unit * unit
-        mend = f"Use batch={_either(n for n in (below, below + unit) if n)}"
+        fix = f"Use batch={_either(n for n in (below, below + unit) if n)}"
         if job.microbatch and mesh.batch % mesh.row_shards == 0 and _microbatch_sizes(mesh):
-            mend += f", or microbatch={_nearest(_microbatch_sizes(mesh), job.microbatch)}"
-        problems.append(f"A batch of {mesh.batch} rows is not a multiple of {reason}. {mend}.")
+            fix += f", or microbatch={_nearest(_microbatch_sizes(mesh), job.microbatch)}"
+        problems.append(f"A batch of {mesh.batch} rows is not a multiple of {reason}. {fix}.")
     return problems
 
 

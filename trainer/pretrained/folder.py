@@ -65,7 +65,7 @@ def read_json(file: files.File) -> dict[str, Any]:
     try:
         value = json.loads(files.read_range(file.path, 0, file.size))
     except ValueError as error:
-        raise UserError(f"{file.path} is not JSON: {error}. Mend it, or copy it again.") from None
+        raise UserError(f"{file.path} is not JSON: {error}. Fix it, or copy it again.") from None
     if not isinstance(value, dict):
-        raise UserError(f"{file.path} must hold one JSON object. Mend it, or copy it again.")
+        raise UserError(f"{file.path} must hold one JSON object. Fix it, or copy it again.")
     return value

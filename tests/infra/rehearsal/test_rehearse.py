@@ -70,7 +70,7 @@ def test_local_data_is_kept_and_all_that_is_replaced_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "mend"),
+    ("words", "fix"),
     [
         (["-s", "v3-100"], "v3-128"),
         (["-s", "../v3-8"], "not a stack's name"),
@@ -80,10 +80,10 @@ def test_local_data_is_kept_and_all_that_is_replaced_is_named(tmp_path):
         (["-s", "v5p-12288"], "Rehearse a smaller stack"),
     ],
 )
-def test_a_mistake_is_refused_before_anything_is_made(words, mend, tmp_path, monkeypatch):
+def test_a_mistake_is_refused_before_anything_is_made(words, fix, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(main, ["rehearse", *words])
-    assert result.exit_code == 2 and mend in result.stderr
+    assert result.exit_code == 2 and fix in result.stderr
     assert list(tmp_path.iterdir()) == []
 
 

@@ -197,8 +197,8 @@ def test_a_controller_that_has_lost_its_bucket_releases_the_pod_in_the_end(cloud
     watcher.take_turn()
     reaches(pods.backend(pod), "ready")
     del cloud.storage.buckets[pod.bucket]
-    for patience, condition in [(10**6, "ready"), (0, "absent")]:
-        monkeypatch.setattr(controller, "BLIND_TICKS", patience)
+    for ticks, condition in [(10**6, "ready"), (0, "absent")]:
+        monkeypatch.setattr(controller, "BLIND_TICKS", ticks)
         with pytest.raises(exceptions.NotFound):
             watcher.take_turn()
         reaches(pods.backend(pod), condition)

@@ -148,9 +148,9 @@ def test_what_is_not_a_tokenizer(tmp_path, name, content, message):
 
 def test_training_says_which_size_would_do_and_overwrites_nothing(tmp_path):
     for size in (10, 50_000):
-        mend = train(tmp_path, size=size).stderr.partition("Use --vocab-size ")[2].split()[0]
-        assert train(tmp_path, "--overwrite", size=mend).exit_code == 0
-        assert load_tokenizer(tmp_path / "my.model").vocab_size == int(mend)
+        fix = train(tmp_path, size=size).stderr.partition("Use --vocab-size ")[2].split()[0]
+        assert train(tmp_path, "--overwrite", size=fix).exit_code == 0
+        assert load_tokenizer(tmp_path / "my.model").vocab_size == int(fix)
         assert "exists" in train(tmp_path).stderr
         (tmp_path / "my.model").unlink()
 
