@@ -65,6 +65,7 @@ def _judge(turn: Turn, attempt: Attempt, members: list[Host], abandoned: bool) -
     if job and job.launch == attempt.launch:
         _take_verdict(turn, ended)
     crashed = [host for host in ended if host.exit_code not in (Exit.FINISHED, Exit.STOPPED)]
+    crashed.sort(key=lambda host: host.lost_peer)  # the cause before its consequences
     if crashed and attempt.order == "run" and not any(host.leaving for host in members):
         attempt.failure = _last_words(crashed[0])
     # With a peer gone, nobody can save, and the rest would only wait for it.

@@ -25,6 +25,8 @@ _OPTIONS = (
     "--stop-timeout=120",  # when the host shuts down, Docker gives the trainer this long to save
 )
 _MEGASCALE_PORT = "8080"
+# What XLA and libtpu print after a native crash: stack frames and their crash handler's notes.
+_CRASH_DUMP = re.compile(r"^(PC:)? +@ +0x|^https://symbolize\.|\] RAW: |Check failure stack trace")
 
 
 def pull(image: str) -> None:
@@ -59,6 +61,20 @@ def variables(job: Job, attempt: Attempt, rank: int) -> dict[str, str]:
     return found
 
 
+class OutputTail:
+    """The last lines that may say why a process ended. A crash dump does not push them out."""
+
+    def __init__(self) -> None:
+        self._lines: collections.deque[str] = collections.deque(maxlen=6)
+
+    def add(self, line: str) -> None:
+        if not _CRASH_DUMP.search(line):
+            self._lines.append(line)
+
+    def __str__(self) -> str:
+        return "".join(list(self._lines)).strip()[-1500:]
+
+
 class Container:
     def __init__(
         self,
@@ -69,7 +85,7 @@ class Container:
         log: Callable[[str], None],
     ) -> None:
         self.output_bytes = 0
-        self._recent: collections.deque[str] = collections.deque(maxlen=6)
+        self._tail = OutputTail()
         self._asked_to_stop = False
         self._asking = threading.Lock()
         command = ["docker", "run", "--name", NAME, *_OPTIONS, *["--gpus=all"] * job.gpus]
@@ -107,7 +123,7 @@ class Container:
 
     @property
     def last_words(self) -> str:
-        return "".join(list(self._recent)).strip()[-1500:]
+        return str(self._tail)
 
     def stop(self) -> None:
         """Asks once. It fails while the container is still being created, so call it again."""
@@ -124,7 +140,7 @@ class Container:
             for secret in hidden:
                 line = line.replace(secret, "[secret]")
             self.output_bytes += len(line)
-            self._recent.append(line)
+            self._tail.add(line)
             log(line)
 
 

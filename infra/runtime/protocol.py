@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import types
 import typing
 from typing import Any, Literal, TypeVar
@@ -154,6 +155,11 @@ class Host:
     leaving: bool = False  # preempted, or shutting down
     started: float | None = None  # when the agent did
     runs_selftest: bool = False  # whether the agent knows `Attempt.selftest`
+
+    @property
+    def lost_peer(self) -> bool:
+        """Whether JAX ended the process because another one had gone."""
+        return bool(re.search("(?i)distributed service|coordination.?service", self.last_words))
 
 
 @dataclasses.dataclass

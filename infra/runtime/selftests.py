@@ -1,16 +1,11 @@
 """The self-test that comes before the job on a new slice, and whom to blame when it fails."""
 
-import re
-
 from infra.runtime.protocol import Attempt, Host
 from infra.runtime.turn import GAP_TICKS, Turn
 from trainer.errors import Exit
 
 # For a host that hangs too hard for the test's own timeouts, which are in seconds too.
 TIMEOUT_SECONDS = 900
-
-# JAX ends a process with these words when it loses a peer.
-_LOST_PEER = re.compile(r"distributed service|coordination ?service", re.IGNORECASE)
 
 
 def is_due(turn: Turn, hosts: list[Host]) -> bool:
@@ -57,9 +52,7 @@ def _blame(
     """The hosts at fault and the cause, once that can be told."""
     failed = [host for host in ended if host.exit_code != Exit.FINISHED]
     faulty = [host for host in failed if host.exit_code == Exit.HOST_FAILED] or [
-        host
-        for host in failed
-        if host.exit_code != Exit.PEER_FAILED and not _LOST_PEER.search(host.last_words)
+        host for host in failed if host.exit_code != Exit.PEER_FAILED and not host.lost_peer
     ]
     if faulty:
         return faulty, _cause(faulty[0])

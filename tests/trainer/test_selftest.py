@@ -5,6 +5,7 @@ import sys
 import jax.numpy as jnp
 import pytest
 
+from infra.runtime.container import OutputTail
 from tests.infra.runtime.world import World
 from tests.processes import hosts, started, trainer
 from trainer import selftest
@@ -67,8 +68,10 @@ def test_the_faulty_host_is_blamed_and_not_its_peer(victim, fault, cause):
     with started(command, environments) as group:
         for rank, process in enumerate(group):
             code = process.popen.wait(300)
-            words = "\n".join(process.stderr.splitlines()[-6:])[-1500:]  # what an agent keeps
-            world.change(f"p-0-w{rank}", running=False, exit_code=code, last_words=words)
+            tail = OutputTail()
+            for line in process.stderr.splitlines(keepends=True):
+                tail.add(line)
+            world.change(f"p-0-w{rank}", running=False, exit_code=code, last_words=str(tail))
             assert code not in (Exit.FINISHED, Exit.MISTAKE)
     [failure] = [line for line in world.tick().said if line.startswith("The self-test failed")]
     assert failure.startswith(f"The self-test failed on p-0-w{victim}. ") and cause in failure

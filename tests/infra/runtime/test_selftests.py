@@ -2,6 +2,7 @@
 
 import pytest
 
+from infra.runtime.container import OutputTail
 from tests.infra.runtime.world import World
 
 
@@ -49,6 +50,29 @@ def test_a_hang_is_blamed_on_the_host_that_gives_no_result(peer, seconds):
         report(world, name, *(peer or (0, "")))
     assert world.until(lambda: world.deleted, 200) == pytest.approx(seconds, abs=5)
     assert world.deleted == ["p-1"] and count(world, "failed on p-1-w0. It hangs")
+
+
+@pytest.mark.parametrize("on_tpu", [False, True])
+def test_a_crash_dump_hides_neither_the_cause_nor_who_only_lost_a_peer(on_tpu):
+    def aborted(cause):
+        frames = [f"    @     0x7f1a1704{n:04x}  (unknown)" for n in range(12)]
+        lines = [f"F0101 00:00:00.000000 7 a.cc:1] {cause}", "*** Check failure stack trace: ***"]
+        lines += frames
+        if on_tpu:
+            lines += ["https://symbolize.stripped_domain/r/?trace=" + "7f1a17040000," * 200]
+            lines += ["*** SIGABRT received by PID 7; stack trace: ***", "PC: @ 0x7f  raise"]
+            lines += frames + ["E0101 00:00:00.000001 7 coredump_hook.cc:301] RAW: A note."] * 8
+        tail = OutputTail()
+        for line in lines:
+            tail.add(line + "\n")
+        return str(tail)
+
+    for world in (World().testing(), World().started()):
+        report(world, "p-0-w0", 134, aborted("The JAX distributed service lost a task."))
+        report(world, "p-0-w1", 134, aborted("Check failed: chip.ok()"))
+        said = "\n".join(world.tick().said)
+        assert "Check failed: chip.ok()" in said
+        assert "lost a task" not in said and "p-0-w0" not in said and "0x7f" not in said
 
 
 def test_when_all_hosts_wait_for_each_other_all_slices_are_replaced():
