@@ -10,8 +10,8 @@ from trainer.parallel.watchdog import Watchdog
 from trainer.pretrained.importing import Importer
 from trainer.pretrained.source import Checkpoint, Source, open_source
 from trainer.training import checkpoints
+from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.progress import say
-from trainer.training.shelf import Shelf
 from trainer.training.step import Program
 
 # Gives the weights that are named, in stored order, with the types and shardings asked for.
@@ -48,9 +48,9 @@ def describe(source: Source) -> str:
 def weight_reader(source: Source, architecture: Architecture, cluster: Cluster) -> Reader:
     """Refuses damaged weights, or those of another architecture, before any is read."""
     if isinstance(source, Checkpoint):
-        shelf = Shelf(source.run, cluster)
-        shelf.require_sound(source.step)
-        folder = shelf.arrays_folder(source.step)
+        store = CheckpointStore(source.run, cluster)
+        store.require_sound(source.step)
+        folder = store.arrays_folder(source.step)
         return lambda wanted: checkpoints.restore(folder, {"weights": dict(wanted)})["weights"]
     importer = Importer(source, architecture)
     if importer.absent and cluster.is_leader:

@@ -13,12 +13,12 @@ from trainer.parallel.cluster import Cluster
 from trainer.parallel.watchdog import Watchdog
 from trainer.training import checkpoints
 from trainer.training.batches import batches
+from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.lease import Lease
 from trainer.training.profiling import Profiler
 from trainer.training.progress import say
 from trainer.training.reporter import Reporter
 from trainer.training.requests import Request, Requests
-from trainer.training.shelf import Shelf
 from trainer.training.state import State
 from trainer.training.step import Metrics, Program
 from trainer.training.validation import evaluate
@@ -46,7 +46,7 @@ class Loop:
     data: Data
     cluster: Cluster
     watchdog: Watchdog
-    shelf: Shelf
+    store: CheckpointStore
     saver: checkpoints.Saver
     reporter: Reporter
     profiler: Profiler
@@ -145,12 +145,12 @@ class Loop:
 
     def _save(self, step: int, state: State) -> None:
         def commit() -> None:
-            files = self.shelf.list_files(step)
+            files = self.store.list_files(step)
             if self.lease:
                 self.reporter.flush()  # so that a resumed run has no gap in its metrics
                 self.lease.confirm()
                 config, fingerprint = self.program.job.checkpoint, checkpoints.fingerprint(hashes)
-                self.shelf.commit(step, config, fingerprint=fingerprint, files=files)
+                self.store.commit(step, config, fingerprint=fingerprint, files=files)
                 self.reporter.checkpoint(step)
 
         self.watchdog.expect(f"saving step {step}")
@@ -160,8 +160,8 @@ class Loop:
             finite, hashes = self.compiled.digest(stored)
             if not finite:
                 raise Diverged(f"The weights are not finite after step {step}.")
-            self.cluster.from_leader("save", lambda: self.shelf.mark_disposable(step))
-            self.saver.save(self.shelf.arrays_folder(step), stored, then=commit)
+            self.cluster.from_leader("save", lambda: self.store.mark_disposable(step))
+            self.saver.save(self.store.arrays_folder(step), stored, then=commit)
 
 
 def _due(step: int, *periods: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Turns what happens in the loop into the run's journal and the person's display."""
+"""Turns what happens in the loop into the run's metrics and the progress display."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ import jax
 
 from trainer.models import size
 from trainer.runs import Run
-from trainer.training.journal import Journal
+from trainer.training.metrics_writer import MetricsWriter
 from trainer.training.progress import Display, say
 from trainer.training.step import Metrics, Program
 
@@ -37,8 +37,8 @@ class LeaderReporter(Reporter):
         self._ideal_seconds = accelerator.flops and (
             layout.batch * size.flops_per_row(job) / (accelerator.flops * accelerator.devices)
         )
-        self._journal = Journal(run, start, self._steps)
-        self._journal.record(
+        self._metrics = MetricsWriter(run, start, self._steps)
+        self._metrics.record(
             "start",
             start,
             startup_seconds=time.time() - began,
@@ -47,13 +47,13 @@ class LeaderReporter(Reporter):
             layout=layout.describe(),
             job=job.to_dict(),
         )
-        self._journal.flush()
+        self._metrics.flush()
         self._display = Display(start, self._steps)
         self._first = self._last_row = (start, time.perf_counter())
         self._paused, self._validation_batches = 0.0, 0
 
     def step(self, step: int, metrics: Metrics) -> None:
-        self._journal.update(step=step)
+        self._metrics.update(step=step)
         self._display.advance(step)
         if step % self._log_every and step != self._steps:
             return
@@ -70,31 +70,31 @@ class LeaderReporter(Reporter):
         row["tokens_per_second"] = self._tokens / seconds
         row["mfu"] = self._ideal_seconds and self._ideal_seconds / seconds
         left = (now - self._first[1]) / (step - self._first[0]) * (self._steps - step)
-        self._journal.record("step", step, **row)
+        self._metrics.record("step", step, **row)
         latest = {name: row[name] for name in ("loss", "tokens_per_second", "mfu")}
-        self._journal.update(seconds_left=left, **latest)
+        self._metrics.update(seconds_left=left, **latest)
         self._display.show({"step": step, "seconds_left": left, **row})
 
     def validation(self, step: int, result: dict[str, float]) -> None:
-        self._journal.record("validation", step, **result)
+        self._metrics.record("validation", step, **result)
         say(f"step {step}: validation loss {result['loss']:.4f}")
 
     def validation_batch(self) -> None:
         """The step stands still meanwhile, so a supervisor needs another sign of life."""
         self._validation_batches += 1
-        self._journal.update(validation_batches=self._validation_batches)
+        self._metrics.update(validation_batches=self._validation_batches)
 
     def checkpoint(self, step: int) -> None:
-        self._journal.record("checkpoint", step)
-        self._journal.update(checkpoint=step)
+        self._metrics.record("checkpoint", step)
+        self._metrics.update(checkpoint=step)
         say(f"step {step}: checkpoint saved")
 
     def flush(self) -> None:
-        self._journal.flush()
+        self._metrics.flush()
 
     def close(self, state: str, cause: str | None = None) -> None:
         self._display.close()
-        self._journal.close(state, cause)
+        self._metrics.close(state, cause)
 
     @contextlib.contextmanager
     def pause(self, step: int, reason: str) -> Iterator[None]:
@@ -103,4 +103,4 @@ class LeaderReporter(Reporter):
         yield
         seconds = time.perf_counter() - start - (self._paused - before)  # less a pause within it
         self._paused += seconds
-        self._journal.record("pause", step, reason=reason, seconds=seconds)
+        self._metrics.record("pause", step, reason=reason, seconds=seconds)

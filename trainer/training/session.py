@@ -19,11 +19,11 @@ from trainer.parallel.watchdog import Watchdog
 from trainer.pretrained.weights import initial_weights
 from trainer.resolve import resolve
 from trainer.training import checkpoints, compilation, identity, lease
+from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.loop import Diverged, Loop
 from trainer.training.profiling import Profiler
 from trainer.training.progress import say
 from trainer.training.reporter import LeaderReporter, Reporter
-from trainer.training.shelf import Shelf
 from trainer.training.state import State
 from trainer.training.step import Program
 
@@ -39,7 +39,7 @@ def train(job: Job, output: str, placement: Placement, writer: str | None) -> Ex
 class _Session:
     def __init__(self, run: runs.Run, cluster: Cluster, watchdog: Watchdog, began: float) -> None:
         self.run, self.cluster, self.watchdog, self.began = run, cluster, watchdog, began
-        self.shelf = Shelf(run, cluster)
+        self.store = CheckpointStore(run, cluster)
         self.reporter = Reporter()
         self.lease: lease.Lease | None = None
         watchdog.on_failure = lambda cause: self._end("failed", cause)
@@ -50,7 +50,7 @@ class _Session:
         data = self._claim(program, tokenizer, stored, writer)
 
         steps = program.job.total_steps(program.layout.batch)
-        start = self.shelf.newest_sound() or 0
+        start = self.store.newest_sound() or 0
         if start >= steps:
             self._say(f"{self.run.folder} is at step {start} already. Raise steps to go on.")
             self.cluster.from_leader("start", lambda: self._confirm_finished(start))
@@ -144,7 +144,7 @@ class _Session:
             data,
             self.cluster,
             self.watchdog,
-            self.shelf,
+            self.store,
             checkpoints.Saver(self.watchdog, job.hang_seconds),
             self.reporter,
             Profiler(job.profile, self.run.folder / "profile"),
@@ -156,7 +156,7 @@ class _Session:
         states = program.states
         if start:
             self._say(f"Resuming from step {start}.")
-            arrays = self.shelf.arrays_folder(start)
+            arrays = self.store.arrays_folder(start)
             return states.from_stored(checkpoints.restore(arrays, states.abstract()))
         if program.job.init_from:
             return states.from_weights(initial_weights(program, self.cluster, self.watchdog))

@@ -1,11 +1,11 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from trainer import runs, storage
-from trainer.training import journal
+from trainer.training import metrics_writer
 
 
 def attempt(run, start, last, loss):
-    log = journal.Journal(run, start, 20)
+    log = metrics_writer.MetricsWriter(run, start, 20)
     log.record("start", start)
     for step in range(start + 1, last + 1):
         log.record("step", step, loss=loss, gradient_norm=float("inf"))
@@ -14,7 +14,7 @@ def attempt(run, start, last, loss):
 
 
 def test_steps_that_a_restart_redoes_count_once(folder, monkeypatch, tmp_path):
-    monkeypatch.setattr(journal, "_EVENTS_PER_FILE", 4)
+    monkeypatch.setattr(metrics_writer, "_EVENTS_PER_FILE", 4)
     run = runs.Run(folder)
     attempt(run, 0, 9, loss=2.0)
     attempt(run, 5, 7, loss=1.0)

@@ -18,7 +18,7 @@ from trainer.training.progress import say
 _DISPOSABLE = "incomplete"
 
 
-class Shelf:
+class CheckpointStore:
     """Every process calls the methods that use the cluster; the leader alone calls the rest."""
 
     def __init__(self, run: runs.Run, cluster: Cluster) -> None:
@@ -29,7 +29,7 @@ class Shelf:
 
     def newest_sound(self) -> int | None:
         """The step to resume from. Every later checkpoint is cleared out of the way."""
-        for step in reversed(self._cluster.from_leader("shelf", self._clear_disposable)):
+        for step in reversed(self._cluster.from_leader("checkpoints", self._clear_disposable)):
             fault = self.fault(step)
             if fault is None:
                 return step
@@ -58,10 +58,10 @@ class Shelf:
                     return f"it is damaged, state/{name} {wrong}", {}
             return None, manifest["files"]
 
-        fault, files = self._cluster.from_leader("shelf", compare_sizes)
+        fault, files = self._cluster.from_leader("checkpoints", compare_sizes)
         if fault:
             return fault
-        for name, checksum in self._checksums(step, list(files), "shelf").items():
+        for name, checksum in self._checksums(step, list(files), "checkpoints").items():
             if checksum != files[name]["crc32c"]:
                 return f"it is damaged, state/{name} fails its checksum"
         return None

@@ -6,7 +6,7 @@ from trainer.errors import UserError
 from trainer.parallel.cluster import Cluster
 from trainer.parallel.placement import Placement
 from trainer.runs import MANIFEST, Run
-from trainer.training.shelf import Shelf
+from trainer.training.checkpoint_store import CheckpointStore
 
 
 @pytest.fixture
@@ -15,34 +15,34 @@ def run(folder):
 
 
 @pytest.fixture
-def shelf(run):
-    return Shelf(run, Cluster(Placement()))
+def store(run):
+    return CheckpointStore(run, Cluster(Placement()))
 
 
-def begin(shelf, step):
-    shelf.mark_disposable(step)
-    storage.write(shelf.arrays_folder(step) / "d/shard", b"weights")
+def begin(store, step):
+    store.mark_disposable(step)
+    storage.write(store.arrays_folder(step) / "d/shard", b"weights")
 
 
-def save(shelf, step, **config):
-    begin(shelf, step)
-    shelf.commit(step, CheckpointConfig(**config), files=shelf.list_files(step))
+def save(store, step, **config):
+    begin(store, step)
+    store.commit(step, CheckpointConfig(**config), files=store.list_files(step))
 
 
-def test_the_newest_and_the_permanent_are_kept(run, shelf):
+def test_the_newest_and_the_permanent_are_kept(run, store):
     for step in range(1, 8):
-        save(shelf, step, keep=2, keep_every=3)
+        save(store, step, keep=2, keep_every=3)
     assert run.begun_checkpoints() == run.checkpoints() == [3, 6, 7]
     for step in (8, 9, 10):
-        save(shelf, step, keep=1)
+        save(store, step, keep=1)
     assert run.checkpoints() == [3, 6, 10]
 
 
-def test_our_own_half_written_checkpoint_is_removed(run, shelf, capsys):
-    save(shelf, 1)
-    begin(shelf, 2)
+def test_our_own_half_written_checkpoint_is_removed(run, store, capsys):
+    save(store, 1)
+    begin(store, 2)
     assert run.checkpoints() == [1]
-    assert shelf.newest_sound() == 1
+    assert store.newest_sound() == 1
     assert run.begun_checkpoints() == [1]
     assert "step 2: it was left half-written" in capsys.readouterr().err
 
@@ -57,21 +57,21 @@ def test_our_own_half_written_checkpoint_is_removed(run, shelf, capsys):
         (MANIFEST, None, "no readable"),
     ],
 )
-def test_a_doubtful_checkpoint_is_set_aside_whole(run, shelf, capsys, file, content, fault):
-    save(shelf, 1), save(shelf, 2)
+def test_a_doubtful_checkpoint_is_set_aside_whole(run, store, capsys, file, content, fault):
+    save(store, 1), save(store, 2)
     target = run.checkpoint_folder(2) / file
     storage.remove(target) if content is None else storage.write(target, content)
     left = storage.sizes(run.checkpoint_folder(2))
     with pytest.raises(UserError, match=fault):
-        shelf.require_sound(2)
-    assert shelf.newest_sound() == 1
+        store.require_sound(2)
+    assert store.newest_sound() == 1
     assert fault in capsys.readouterr().err
     (aside,) = storage.children(run.folder / "set-aside")
     assert storage.sizes(run.folder / "set-aside" / aside) == left
 
 
-def test_a_later_format_is_refused_and_left_alone(run, shelf):
+def test_a_later_format_is_refused_and_left_alone(run, store):
     storage.write_json(run.checkpoint_folder(1) / MANIFEST, {"format": 2})
     with pytest.raises(UserError, match="Upgrade meshpod"):
-        shelf.newest_sound()
+        store.newest_sound()
     assert run.begun_checkpoints() == [1]

@@ -18,7 +18,7 @@ _FLUSH_SECONDS = 3
 _EVENTS_PER_FILE = 500
 
 
-class Journal:
+class MetricsWriter:
     def __init__(self, run: runs.Run, step: int, steps: int) -> None:
         self._run = run
         numbers = [name.removesuffix(".jsonl") for name in storage.children(run.metrics_folder)]
