@@ -27,6 +27,7 @@ from tests.manual import ROOT, blocks
 from tests.processes import started
 from tests.references import saved, small_model
 from trainer import jobfile
+from trainer.metrics import summary
 from trainer.runs import Run
 
 pytestmark = pytest.mark.slow
@@ -139,7 +140,7 @@ def test_gpt2(walk, lab):
     printed = walk("gpt2")
     assert "perplexity" in printed and "stage 2 x tensor 2" in printed
     assert (lab / "runs/wiki/report.html").exists()
-    one, four = (Run(lab / "runs" / name).summary() for name in ("wiki", "wiki-4gpu"))
+    one, four = (summary(Run(lab / "runs" / name)) for name in ("wiki", "wiki-4gpu"))
     assert four["validation"][0]["loss"] == pytest.approx(one["validation"][0]["loss"], rel=0.02)
 
 

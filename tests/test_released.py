@@ -22,7 +22,7 @@ from tests.infra.runtime.world import World
 from tests.processes import ROOT, trainer
 from tests.stacks import SHIPPED, stack
 from trainer import cli as trainer_cli
-from trainer import jobfile
+from trainer import jobfile, metrics
 from trainer.config import Job
 from trainer.runs import Run
 from trainer.schema import dotted_keys
@@ -118,7 +118,7 @@ def test_a_stored_run_goes_on_over_its_data_as_it_would_have(stored, tmp_path):
     (tmp_path / "job.json").write_text(json.dumps(run.description()["job"]))
     paths = f"output={run.folder}", f"data.train={tmp_path / 'corpus'}"
     trainer("run", tmp_path / "job.json", *paths, f"steps={len(expected['losses'])}")
-    summary = run.summary()
+    summary = metrics.summary(run)
     assert [start["step"] for start in summary["starts"]] == [0, expected["stored_step"]]
     losses = [row["loss"] for row in summary["metrics"]]
     assert losses == pytest.approx(expected["losses"], abs=1e-4)

@@ -6,13 +6,14 @@ from typing import Any
 from trainer.data import store
 from trainer.data.config import prepared_files
 from trainer.errors import UserError
-from trainer.runs import Run, median
+from trainer.metrics import median, summary
+from trainer.runs import Run
 
 
 def inspect(path: str) -> dict[str, Any]:
     run = Run(path)
     if run.description():
-        return run.summary()
+        return summary(run)
     if not store.is_prepared(path):
         index = posixpath.basename(prepared_files(path)[1])
         raise UserError(f"{path} is neither a run (no run.json) nor prepared data (no {index}).")

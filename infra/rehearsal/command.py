@@ -31,6 +31,7 @@ def rehearse(stack: str, containers: bool, overrides: tuple[str, ...]) -> None:
 
 def show(result: "Result") -> None:
     """Prints how it went, and fails if the job did."""
+    from trainer import metrics
     from trainer.runs import Run
 
     outcome, run = result.outcome, Run(str(result.run))
@@ -38,7 +39,7 @@ def show(result: "Result") -> None:
         raise click.ClickException(f"The rehearsed job ended as {outcome.kind}. {outcome.cause}")
     click.echo(outcome.cause)
     if run.checkpoints():
-        summary = run.summary()
+        summary = metrics.summary(run)
         for row in summary["metrics"][:1] + summary["metrics"][1:][-1:]:
             click.echo(f"Step {row['step']}: loss {row['loss']:.4f}")
         click.echo(

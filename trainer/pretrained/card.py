@@ -5,11 +5,11 @@ import re
 
 import yaml
 
+from trainer import metrics
 from trainer.errors import UserError
 from trainer.pretrained.adapters import ADAPTERS
 from trainer.pretrained.folder import Folder
 from trainer.pretrained.source import Checkpoint, Source
-from trainer.runs import history
 
 _TASKS = {"t5": None, "bert": "fill-mask"}
 _OBJECTIVES = {
@@ -66,7 +66,7 @@ def _is_hub_id(origin: str) -> bool:
 
 
 def _training(source: Checkpoint) -> dict[str, str]:
-    job, events = source.run.job(), source.run.events()
+    job, events = source.run.job(), metrics.events(source.run)
     batch = (source.run.description() or {})["batch"]
     facts = {
         "Objective": _OBJECTIVES[job.objective],
@@ -74,7 +74,7 @@ def _training(source: Checkpoint) -> dict[str, str]:
         "Optimizer": f"{job.optimizer.name}, at a rate of {job.optimizer.learning_rate:g}",
     }
     for kind, label in (("step", "Training loss"), ("validation", "Validation loss")):
-        rows = [r for r in history(events, kind) if r["step"] <= source.step and r["loss"]]
+        rows = [r for r in metrics.history(events, kind) if r["step"] <= source.step and r["loss"]]
         if rows:
             facts[label] = f"{rows[-1]['loss']:.4f} at step {rows[-1]['step']:,}"
     return facts

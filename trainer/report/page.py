@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer import jobfile, runs
+from trainer import jobfile, metrics, runs
 from trainer.report.accounts import accounts
 from trainer.report.chart import Series, chart, compact
 
@@ -28,8 +28,8 @@ def render(folders: Sequence[str], dollars_per_hour: float | None = None) -> str
     names = [run.folder.name for run in opened]
     if len(set(names)) < len(names):
         names = [os.fspath(run.folder) for run in opened]
-    events = [run.events() for run in opened]
-    facts = [run.summary(logged) for run, logged in zip(opened, events, strict=True)]
+    events = [metrics.events(run) for run in opened]
+    facts = [metrics.summary(run, logged) for run, logged in zip(opened, events, strict=True)]
     overviews = [_overview(*pair, dollars_per_hour) for pair in zip(facts, events, strict=True)]
     jobs = [dict(jobfile.flatten(one["job"])) for one in facts]
     charts = "".join(_figure(facts, events, *described) for described in _CHARTS)
@@ -58,7 +58,7 @@ starts. The cost is for the time that a trainer ran, at {price}.</p>
 
 def _overview(run: Facts, events: list[Facts], dollars_per_hour: float | None) -> Facts:
     spent, starts = accounts(events, dollars_per_hour), run["starts"]
-    speed, mfu = (runs.median(run["metrics"], name) for name in ("tokens_per_second", "mfu"))
+    speed, mfu = (metrics.median(run["metrics"], name) for name in ("tokens_per_second", "mfu"))
 
     def last_loss(rows: list[Facts]) -> str | None:
         return f"{rows[-1]['loss']:.4f}" if rows and rows[-1]["loss"] is not None else None
@@ -92,7 +92,7 @@ def _figure(
         Series(
             points=[(row["step"], row[name]) for row in run[rows] if row.get(name) is not None],
             restarts=[start["step"] for start in run["starts"][1:]],
-            checkpoints=[event["step"] for event in runs.history(logged, "checkpoint")],
+            checkpoints=[event["step"] for event in metrics.history(logged, "checkpoint")],
         )
         for run, logged in zip(facts, events, strict=True)
     ]

@@ -11,6 +11,7 @@ import pytest
 from infra.rehearsal.server import ApiError
 from tests.processes import TRAINER, hosts, started, trainer
 from trainer.errors import Exit
+from trainer.metrics import summary
 from trainer.runs import Run
 
 ENDLESS = "steps=1000000", "checkpoint.every=0"
@@ -23,7 +24,7 @@ def test_a_signal_to_one_host_saves_all_at_one_step(job, tmp_path):
         leader.wait_for("step 3/")
         other.popen.send_signal(signal.SIGTERM)
         leader.ends_with(Exit.STOPPED), other.ends_with(Exit.STOPPED)
-    facts = Run(tmp_path).summary()
+    facts = summary(Run(tmp_path))
     assert facts["state"] == "stopped"
     assert facts["checkpoints"] == [facts["step"]] == [facts["metrics"][-1]["step"]]
 
@@ -57,7 +58,7 @@ def test_a_long_validation_shows_life_and_holds_up_no_checkpoint(job, tmp_path, 
             time.sleep(0.1)
         other.popen.send_signal(signal.SIGTERM)
         leader.ends_with(Exit.STOPPED, PROMPTLY), other.ends_with(Exit.STOPPED, PROMPTLY)
-    facts = run.summary()
+    facts = summary(run)
     assert (facts["state"], facts["checkpoints"], facts["validation"]) == ("stopped", [1], [])
     assert leader.stderr.count("checkpoint saved") == 1 and "cut short" in leader.stderr
 
@@ -69,7 +70,7 @@ def test_checkpoints_by_minutes_a_second_writer_and_ctrl_c(job, tmp_path):
         assert f"is writing to {tmp_path}" in trainer(*words, status=Exit.MISTAKE).stderr
         first.popen.send_signal(signal.SIGINT)
         assert "The same command resumes" in first.ends_with(Exit.STOPPED).stderr
-    facts = Run(tmp_path).summary()
+    facts = summary(Run(tmp_path))
     assert facts["checkpoints"][1:] == [facts["step"]]
 
 
@@ -78,7 +79,7 @@ def test_a_loss_that_is_not_finite_displaces_no_checkpoint(job, undisturbed, tmp
     wild = "optimizer.learning_rate=1e30", "checkpoint.every=2", "checkpoint.keep=1", "steps=20"
     stopped = trainer(*job, f"output={tmp_path}", *wild, status=Exit.DIVERGED)
     assert "not finite at step 14" in stopped.stderr
-    facts = Run(tmp_path).summary()
+    facts = summary(Run(tmp_path))
     assert (facts["state"], facts["checkpoints"]) == ("diverged", [4, 8, 12])
 
 
@@ -93,7 +94,7 @@ def test_resuming_passes_over_a_damaged_checkpoint(job, undisturbed, tmp_path):
     assert [file.read_bytes() for file in tmp_path.glob(f"set-aside/12-*/**/{shard.name}")] == [
         damaged
     ]
-    assert Run(tmp_path).summary()["fingerprint"] == undisturbed.summary()["fingerprint"]
+    assert summary(Run(tmp_path))["fingerprint"] == summary(undisturbed)["fingerprint"]
 
 
 @pytest.mark.slow
@@ -110,7 +111,7 @@ def test_a_failed_save_ends_every_process_with_the_cause(job, cloud):
             assert (
                 "Could not save gs://runs/a/checkpoints/4" in process.ends_with(1, PROMPTLY).stderr
             )
-    facts = Run("gs://runs/a").summary()
+    facts = summary(Run("gs://runs/a"))
     assert (facts["state"], facts["checkpoints"]) == ("failed", [])
     assert "may not write here" in facts["cause"]
 
@@ -162,4 +163,4 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, undisturbed, tmp_path
         assert "No space left" in process.ends_with(Exit.FAILED).stderr
     assert Run(copy / "run").checkpoints() == [4]
     assert "Resuming from step 4" in trainer(*job, f"output={copy}/run").stderr
-    assert Run(copy / "run").summary()["fingerprint"] == undisturbed.summary()["fingerprint"]
+    assert summary(Run(copy / "run"))["fingerprint"] == summary(undisturbed)["fingerprint"]

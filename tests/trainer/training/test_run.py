@@ -11,12 +11,13 @@ from google.cloud.storage import transfer_manager
 from tests.processes import ROOT, TRAINER, hosts, started, trainer
 from tests.programs import build
 from trainer import storage
+from trainer.metrics import events, summary
 from trainer.runs import Run
 from trainer.training import checkpoints
 
 
 def losses(run, name="loss"):
-    return [row[name] for row in run.summary()["metrics"]]
+    return [row[name] for row in summary(run)["metrics"]]
 
 
 def final_state(run):
@@ -48,7 +49,7 @@ def test_three_runs_of_4_steps_equal_one_of_12_across_an_epochs_end(job, undistu
     resumed = Run(tmp_path)
     jax.tree.map(np.testing.assert_array_equal, final_state(resumed), final_state(undisturbed))
     assert losses(resumed) == losses(undisturbed)
-    assert resumed.summary()["fingerprint"] == undisturbed.summary()["fingerprint"]
+    assert summary(resumed)["fingerprint"] == summary(undisturbed)["fingerprint"]
     assert resumed.manifest(8)["fingerprint"] != resumed.manifest(12)["fingerprint"]
 
 
@@ -89,7 +90,7 @@ def test_a_run_copied_to_a_bucket_and_back_resumes(job, undisturbed, cloud, tmp_
     files = list(storage.sizes(storage.path("gs://runs/a")))
     transfer_manager.download_many_to_path(bucket, files, str(tmp_path), "a/", **threads)
     assert "Resuming from step 8" in trainer(*job, f"output={tmp_path}").stderr
-    assert Run(tmp_path).summary()["fingerprint"] == undisturbed.summary()["fingerprint"]
+    assert summary(Run(tmp_path))["fingerprint"] == summary(undisturbed)["fingerprint"]
 
 
 def test_a_finished_run_is_left_as_it_is(job, undisturbed, tmp_path):
@@ -142,7 +143,7 @@ def test_the_folder_is_as_documented(undisturbed):
     records = undisturbed.description(), undisturbed.status(), undisturbed.manifest(4)
     names |= {
         key
-        for record in (*records, *undisturbed.events(), final_state(undisturbed))
+        for record in (*records, *events(undisturbed), final_state(undisturbed))
         for key in record
     }
     assert {name for name in names if f"`{name}`" not in manual} == set()
