@@ -1,0 +1,40 @@
+"""A job's raw inputs, tokenized once and verified each time that they are used again."""
+
+import posixpath
+from typing import Any
+
+import click
+
+from trainer.data import files, prepare
+from trainer.data.config import prepared_files
+from trainer.data.store import SCANNED_BYTES, Store
+from trainer.errors import UserError
+
+
+def fill(conversion: prepare.Conversion, prefix: str) -> dict[str, Any]:
+    """Describe the data set at `prefix`, which is made if it is absent or damaged."""
+    damaged = _is_damaged(conversion, prefix)
+    if damaged:
+        click.echo(f"The token cache {prefix} is damaged, so it is being rebuilt.", err=True)
+    return prepare.prepare(conversion, prefix, overwrite=damaged)
+
+
+def _is_damaged(conversion: prepare.Conversion, prefix: str) -> bool:
+    tokens, index, description = map(files.stat, prepared_files(prefix))
+    if not tokens or not index or not description:
+        # The description is published first and the index last, perhaps by another run just now.
+        return bool(index or (tokens and not description))
+    expected = {
+        "key": posixpath.basename(prefix),
+        "kind": conversion.kind,
+        "tokenizer_fingerprint": conversion.tokenizer.fingerprint,
+    }
+    try:
+        store = Store(prefix)
+        store.verify()
+        # That leaves out a large file on a disk. Reading it costs little beside tokenizing it.
+        if tokens.size > SCANNED_BYTES:
+            expected["crc32c"] = files.checksum(tokens)
+    except (UserError, KeyError):
+        return True
+    return any(store.description.get(name) != value for name, value in expected.items())
