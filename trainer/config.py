@@ -154,7 +154,7 @@ class EvalConfig(Section):
     every: NonNegativeInt = 100
     """Steps between validations, which also follow the last step; 0 for none."""
     batches: PositiveInt | None = None
-    """Batches in a validation. Default: every example, once."""
+    """Batches in a validation, sampled across the data; at least one a corpus. Default: all."""
 
 
 class ProfileConfig(Section):

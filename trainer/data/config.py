@@ -93,7 +93,7 @@ class DataConfig(Reading):
     max_train_samples: PositiveInt | None = None
     """Train on only the first so many rows (of each corpus, if they have weights)."""
     max_validation_samples: PositiveInt | None = None
-    """Evaluate only the first so many rows."""
+    """Evaluate only so many rows: the first of one file, or a sample across several."""
     cache: str | None = None
     """Where raw files are kept once tokenized; by default, data/ in the run's folder."""
     pack: bool = True

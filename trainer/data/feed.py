@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.data import files, masked, objectives, prepare
+from trainer.data import cache, files, masked, objectives, prepare
 from trainer.data.config import SYNTHETIC, names_files
+from trainer.data.held_out import HeldOut
 from trainer.data.objectives import row_shapes
 from trainer.data.records import Kind, detect_kind, raw_files
-from trainer.data.rows import Chain, OrderedRows, Rows, ShuffledRows, Source
+from trainer.data.rows import Chain, Rows, ShuffledRows, Source
 from trainer.data.store import Store
 from trainer.data.synthetic import PHRASE, SyntheticStore
 from trainer.data.tokenizers import Tokenizer
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Data",
+    "HeldOut",
     "Rows",
     "check_inputs",
     "open_data",
@@ -49,8 +51,8 @@ CONTENTS = {
 @dataclasses.dataclass(frozen=True)
 class Data:
     train: Rows
-    validation: Rows | None
-    test: Rows | None
+    validation: HeldOut | None
+    test: HeldOut | None
     identity: dict[str, Any]
     """What decides the training rows. It is the same for the same content at any path."""
 
@@ -77,34 +79,37 @@ def prepare_data(job: "Job", tokenizer: Tokenizer, paths: Sequence[str] | None =
                         objectives.check_ids(store, start, ids, _vocab_size(job, tokenizer))
         else:
             conversion, prefix = _conversion(job, tokenizer, path)
-            click.echo(f"{path}: {prepare.summary(prepare.prepare(conversion, prefix))}", err=True)
+            click.echo(f"{path}: {prepare.summary(cache.fill(conversion, prefix))}", err=True)
 
 
 def open_data(job: "Job", tokenizer: Tokenizer, batch: int = 1) -> Data:
     """The job's rows, once `prepare_data` has run. `batch` is the global one."""
     data, shapes = job.data, row_shapes(job)
     corpora = [_stores(job, tokenizer, path) for path in data.train]
-
-    def part(stores: Sequence[Store], number: int, limit: int | None = None) -> Chain:
-        ranges = [split_documents(store.documents, data.split)[number] for store in stores]
-        return _chain(job, tokenizer, stores, ranges, number == 0, limit)
-
     everything = list(itertools.chain(*corpora))
-    groups = corpora if data.weights else [everything]
-    train = [part(stores, 0, data.max_train_samples) for stores in groups]
-    for source, stores, path in zip(train, groups, data.train, strict=False):
-        if not source:
-            raise _empty(job, path, stores, 0)
-
     shares = [float(share) for share in (data.split or "1").split(",")] + [0, 0]
-    validation: Rows | None = None
+
+    def part(number: int) -> list[Chain]:
+        def cut(stores: Sequence[Store]) -> Chain:
+            ranges = [split_documents(store.documents, data.split)[number] for store in stores]
+            return _chain(job, tokenizer, stores, ranges, number == 0)
+
+        sources = list(map(cut, corpora))
+        for source, stores, path in zip(sources, corpora, data.train, strict=True):
+            if source:
+                continue
+            if (number == 0 and data.weights) or (PARTS[number] != "test" and not any(sources)):
+                raise UserError(_why_empty(job, path, stores, number))
+            _warn(_why_empty(job, path, stores, number))
+        return sources
+
+    train = _limited(job, part(0))
+    validation = None
     if data.validation or data.train == (SYNTHETIC,):  # whose split would be all but endless
         validation = open_evaluation(job, tokenizer, data.validation or data.train)
     elif shares[1]:
-        validation = OrderedRows(part(everything, 1, data.max_validation_samples), shapes)
-        if not validation:
-            raise _empty(job, data.train[0], everything, 1)
-    test = OrderedRows(part(everything, 2), shapes) if shares[2] else None
+        validation = _held_out(job, data.train, part(1), data.max_validation_samples)
+    test = _held_out(job, data.train, part(2), None) if shares[2] else None
 
     settings = {"weights", "split", "max_train_samples"} | {
         "pairs": {"pack"},
@@ -120,14 +125,20 @@ def open_data(job: "Job", tokenizer: Tokenizer, batch: int = 1) -> Data:
     return Data(rows, validation, test or None, identity)
 
 
-def open_evaluation(job: "Job", tokenizer: Tokenizer, paths: Sequence[str]) -> Rows:
+def open_evaluation(job: "Job", tokenizer: Tokenizer, paths: Sequence[str]) -> HeldOut:
     """Every example in `paths`, in order, once `prepare_data` has run on them."""
-    stores = [store for path in paths for store in _stores(job, tokenizer, path, held_out=True)]
-    ranges = [range(store.documents) for store in stores]
-    source = _chain(job, tokenizer, stores, ranges, False, job.data.max_validation_samples)
-    if not source:
-        raise UserError(f"{paths[0]} has too few tokens to evaluate. Name more data.")
-    return OrderedRows(source, row_shapes(job))
+    corpora = [_stores(job, tokenizer, path, held_out=True) for path in paths]
+    sources = [
+        _chain(job, tokenizer, stores, [range(store.documents) for store in stores], False)
+        for stores in corpora
+    ]
+    for source, path in zip(sources, paths, strict=True):
+        if not source:
+            problem = f"{path} has too few tokens to evaluate. Name more data."
+            if not any(sources):
+                raise UserError(problem)
+            _warn(problem)
+    return _held_out(job, paths, sources, job.data.max_validation_samples)
 
 
 def split_documents(documents: int, split: str | None) -> list[range]:
@@ -152,12 +163,12 @@ def _conversion(job: "Job", tokenizer: Tokenizer, path: str) -> tuple[prepare.Co
     if job.objective == "masked_lm":
         reading = reading.model_copy(update={"document": reading.document or "paragraph"})
         kind = "masked" if detect_kind(inputs, reading) == "masked" else "text"
-    cache = job.data.cache or (job.output and posixpath.join(job.output, "data"))
-    if not cache:
+    folder = job.data.cache or (job.output and posixpath.join(job.output, "data"))
+    if not folder:
         raise UserError(f"{path} needs a place to be kept once tokenized. Set data.cache=FOLDER.")
     vocab_size = max(tokenizer.vocab_size, _vocab_size(job, tokenizer))
     conversion = prepare.Conversion(inputs, reading, kind, tokenizer, vocab_size)
-    return conversion, posixpath.join(cache, conversion.key())
+    return conversion, posixpath.join(folder, conversion.key())
 
 
 def _stores(job: "Job", tokenizer: Tokenizer, path: str, held_out: bool = False) -> list[Store]:
@@ -200,7 +211,6 @@ def _chain(
     stores: Sequence[Store],
     ranges: Sequence[range],
     training: bool,
-    limit: int | None,
 ) -> Chain:
     length, vocab_size = job.sequence_length, _vocab_size(job, tokenizer)
     sources: list[Source] = []
@@ -222,19 +232,54 @@ def _chain(
             sources.append(
                 objectives.NextTokenRows(store, documents, length, vocab_size, not training)
             )
-    return Chain(sources, limit)
+    return Chain(sources)
 
 
-def _empty(job: "Job", path: str, stores: Sequence[Store], part: int) -> UserError:
+def _limited(job: "Job", corpora: Sequence[Chain]) -> list[Chain]:
+    """The sources that training mixes, each up to `data.max_train_samples`."""
+    limit = job.data.max_train_samples
+    if job.data.weights:
+        return [Chain([corpus], limit) for corpus in corpora]
+    starts = itertools.accumulate(map(len, corpora), initial=0)
+    unused = [p for p, at in zip(job.data.train, starts, strict=False) if limit and at >= limit]
+    if unused:
+        _warn(
+            f"data.max_train_samples={limit} is reached before {', '.join(unused)}. "
+            "Set data.weights to take that many sequences from each corpus."
+        )
+    return [Chain(corpora, limit)]
+
+
+def _held_out(
+    job: "Job", paths: Sequence[str], sources: Sequence[Chain], limit: int | None
+) -> HeldOut:
+    if limit and len(paths) == 1 and _is_one_file(paths[0]):  # the limit means its first rows
+        sources = [Chain(sources, limit)]
+    corpora = {
+        path: Chain([source for name, source in zip(paths, sources, strict=True) if name == path])
+        for path in paths
+    }
+    return HeldOut(corpora, row_shapes(job), limit)
+
+
+def _is_one_file(path: str) -> bool:
+    return not names_files(path) or len(_prefixes(path) or raw_files([path])) == 1
+
+
+def _why_empty(job: "Job", path: str, stores: Sequence[Store], part: int) -> str:
     split = job.data.split
     total = sum(store.documents for store in stores)
     if split and not any(split_documents(store.documents, split)[part] for store in stores):
-        return UserError(
+        otherwise = ", or name a file for data.validation and set data.split=1"
+        return (
             f"data.split={split} leaves no {PARTS[part]} data: {path} has {total:,} documents. "
-            "Give that part a larger share, or name a file for data.validation and set "
-            "data.split=1."
+            f"Give that part a larger share{'' if PARTS[part] == 'test' else otherwise}."
         )
-    return UserError(
+    return (
         f"The {PARTS[part]} part of {path} has too few tokens for one row of "
         f"{job.sequence_length:,}. Add data, or lower sequence_length."
     )
+
+
+def _warn(message: str) -> None:
+    click.echo(f"Warning: {message}", err=True)

@@ -15,6 +15,7 @@ from trainer.data import shuffle
 
 Row = dict[str, np.ndarray]
 Shapes = Mapping[str, tuple[tuple[int, ...], np.dtype]]
+Positions = range | np.ndarray
 Fill = Callable[[Row, int], None]  # writes one fetched row into zeroed arrays, given a seed
 
 BLOCK_TOKENS = 1 << 15  # about what one request fetches
@@ -74,19 +75,21 @@ class Rows(abc.ABC):
 
 
 class OrderedRows(Rows):
-    """Each row once. Positions past the end are all zeros, weights included."""
+    """Each row once, or those at `positions`. Any past the end are all zeros, weights included."""
 
-    def __init__(self, source: Source, shapes: Shapes) -> None:
+    def __init__(self, source: Source, shapes: Shapes, positions: Positions | None = None) -> None:
         super().__init__(shapes)
         self._source = source
+        self._positions = range(len(source)) if positions is None else positions
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self._positions)
 
     def read(self, start: int, count: int) -> Row:
-        stop = min(start + count, len(self))
-        fills = self._source.fetch(start, stop) if start < stop else []
-        return self._stack(count, fills, shuffle.hashed(start + np.arange(len(fills))))
+        wanted = np.asarray(self._positions[start : start + count], np.int64)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1) if len(wanted) else []
+        fetched = _requests.map(lambda run: self._source.fetch(run.item(0), run.item(-1) + 1), runs)
+        return self._stack(count, list(itertools.chain(*fetched)), shuffle.hashed(wanted))
 
 
 class ShuffledRows(Rows):

@@ -59,13 +59,11 @@ def evaluate(
         raise UserError("Give either --data PATH or, for a run, --part validation or --part test.")
 
     from trainer.inference import evaluation, session
-    from trainer.inspection import render
 
     with session.opened(model, step, overrides, placement) as opened:
         result = evaluation.measure(opened, data, part)
         if opened.cluster.is_leader:
-            rounded = {name: round(value, 4) for name, value in result.items()}
-            click.echo(json.dumps(result) if as_json else render(rounded))
+            click.echo(json.dumps(result) if as_json else evaluation.render(result))
 
 
 @click.command()

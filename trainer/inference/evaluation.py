@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from trainer.data import feed
 from trainer.errors import UserError
 from trainer.inference.session import Session
+from trainer.inspection import table
 from trainer.models import size
 from trainer.pretrained.source import Checkpoint
-from trainer.training.validation import evaluate
+from trainer.training.validation import CORPUS_LOSS, corpus_losses, evaluate
 
 _TOKENS_A_DEVICE = 4096
 
@@ -25,7 +26,8 @@ def measure(session: Session, paths: Sequence[str], part: str | None = None) -> 
         weights = session.reader(program)(program.architecture.abstract_weights(program.rules))
         session.expect("compilation")
         step = program.compile(program.lower_eval_step())
-        batches, done = math.ceil(len(rows) / program.layout.batch), itertools.count(1)
+        batch, done = program.layout.batch, itertools.count(1)
+        batches = sum(math.ceil(len(sample.rows) / batch) for sample in rows.samples(batch))
 
         def on_batch() -> None:
             session.expect("a batch")
@@ -35,7 +37,13 @@ def measure(session: Session, paths: Sequence[str], part: str | None = None) -> 
         return evaluate(program, step, weights, rows, on_batch=on_batch) | {"rows": len(rows)}
 
 
-def _rows(session: Session, paths: Sequence[str], scratch: str) -> feed.Rows:
+def render(result: dict[str, float]) -> str:
+    overall = {key: round(n, 4) for key, n in result.items() if not key.startswith(CORPUS_LOSS)}
+    each = [f"loss of {name}  {loss:.4f}" for name, loss in corpus_losses(result).items()]
+    return "\n".join([table(overall), *each])
+
+
+def _rows(session: Session, paths: Sequence[str], scratch: str) -> feed.HeldOut:
     job, tokenizer = session.job, session.tokenizer
     if session.changes.get("data.cache"):
         session.cluster.from_leader("data", lambda: feed.prepare_data(job, tokenizer, paths))
@@ -45,7 +53,7 @@ def _rows(session: Session, paths: Sequence[str], scratch: str) -> feed.Rows:
     return feed.open_evaluation(job, tokenizer, paths)
 
 
-def _held_out(session: Session, part: str) -> feed.Rows:
+def _held_out(session: Session, part: str) -> feed.HeldOut:
     source = session.source
     if not isinstance(source, Checkpoint):
         raise UserError(f"{source.name} is not a run, so it held nothing out. Use --data PATH.")

@@ -12,6 +12,7 @@ from trainer.runs import Run
 from trainer.training.metrics_writer import MetricsWriter
 from trainer.training.progress import Display, say
 from trainer.training.step import Metrics, Program
+from trainer.training.validation import corpus_losses
 
 
 class Reporter:
@@ -77,7 +78,8 @@ class LeaderReporter(Reporter):
 
     def validation(self, step: int, result: dict[str, float]) -> None:
         self._metrics.record("validation", step, **result)
-        say(f"step {step}: validation loss {result['loss']:.4f}")
+        each = ", ".join(f"{name} {loss:.4f}" for name, loss in corpus_losses(result).items())
+        say(f"step {step}: validation loss {result['loss']:.4f}" + (each and f" ({each})"))
 
     def validation_batch(self) -> None:
         """The step stands still meanwhile, so a supervisor needs another sign of life."""

@@ -8,7 +8,7 @@ import torch
 from tests.corpora import sentences
 from tests.references import saved, session, small_model
 from trainer.errors import UserError
-from trainer.inference.evaluation import measure
+from trainer.inference.evaluation import measure, render
 
 END = 256
 
@@ -63,3 +63,17 @@ def test_packed_and_unpacked_pairs_give_the_loss_of_each_pair_alone(kind, tmp_pa
     assert packed["rows"] < unpacked["rows"] / 2
     for result in (packed, unpacked):
         assert (result["loss"], result["tokens"]) == pytest.approx((total / tokens, tokens), 1e-5)
+
+
+def test_each_file_has_its_own_loss_and_a_limit_reaches_them_all(tmp_path):
+    paths = [tmp_path / "one_letter.txt", tmp_path / "words.txt"]
+    paths[0].write_text("aaaaaaa\n" * 100)
+    paths[1].write_text("the pod\n" * 300)
+    settings = saved(small_model("gpt2"), tmp_path / "model"), "sequence_length=32", "batch=8"
+    names = list(map(str, paths))
+    whole, alone = (measure(session(*settings), given) for given in (names, names[:1]))
+    assert whole[f"loss/{paths[0]}"] == pytest.approx(alone["loss"])
+    assert f"loss of {paths[0]}  {alone['loss']:.4f}" in render(whole)
+    limited = measure(session(*settings, "data.max_validation_samples=4"), names)
+    assert limited["rows"] == 4
+    assert abs(limited["loss"] - whole["loss"]) < abs(alone["loss"] - whole["loss"]) / 20
