@@ -11,6 +11,7 @@ import click
 import pulumi
 
 from infra import documents
+from infra.as_written import require_as_written
 from infra.components.apis import Apis
 from infra.components.ci import PreviewIdentity
 from infra.components.control import Control
@@ -44,7 +45,9 @@ def main() -> None:
             _warn(ownership.require_own_ci_stack(split_project(config)[0]))
             outputs = declare_ci(config, preview)
         else:
-            stack, uploads = stage(resolve(name, _config(), find_project().root))
+            config, project = _config(), find_project()
+            require_as_written(name, config, project)
+            stack, uploads = stage(resolve(name, config, project.root))
             outputs = declare(stack, uploads, _preflight(stack, uploads, preview), image)
     for key, value in outputs.items():
         pulumi.export(key, value)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from infra import stackfile
+from trainer import yamlfile
 from trainer.errors import UserError
 
 PACKAGE = Path(__file__).parent
@@ -42,6 +42,7 @@ class Project:
     policy_folder: Path
     name: str = NAME
     shared: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Pulumi.yaml's config
+    scalar: yamlfile.Scalar = stackfile.as_pulumi_reads
 
     def stacks(self) -> list[str]:
         files = self.stacks_folder.glob("Pulumi.*.yaml")
@@ -55,7 +56,7 @@ class Project:
     def config(self, stack: str) -> dict[str, Any]:
         """The stack's settings by their bare names, and the Google Cloud `project`."""
         file = self.stack_file(stack)
-        own = _config(read_yaml(file), file) if file.exists() else {}
+        own = _config(read_yaml(file, self.scalar), file) if file.exists() else {}
         return bare_keys(self.shared, self.name) | bare_keys(own, self.name)
 
 
@@ -83,21 +84,24 @@ def bare_keys(config: Mapping[str, Any], namespace: str) -> dict[str, Any]:
     return ours
 
 
-def find_project(start: Path | None = None) -> Project:
+def find_project(
+    start: Path | None = None, scalar: yamlfile.Scalar = stackfile.as_pulumi_reads
+) -> Project:
     """The project at or above `start`; with none there, the stacks that meshpod ships."""
     start = (start or Path.cwd()).resolve()
     for folder in (start, *start.parents):
         if (file := folder / "Pulumi.yaml").is_file():
-            document = read_yaml(file)
-            stacks = folder / document.get("stackConfigDir", "")
+            document = read_yaml(file, scalar)
+            stacks = folder / str(document.get("stackConfigDir") or "")
             return Project(
                 root=folder,
                 stacks_folder=stacks,
                 policy_folder=stacks.parent / "policy",
-                name=document.get("name", NAME),
+                name=str(document.get("name", NAME)),
                 shared={key: _value(entry) for key, entry in _config(document, file).items()},
+                scalar=scalar,
             )
-    return Project(start, PACKAGE / "stacks", PACKAGE / "policy")
+    return Project(start, PACKAGE / "stacks", PACKAGE / "policy", scalar=scalar)
 
 
 def scaffold(folder: Path) -> None:
@@ -133,18 +137,11 @@ def write_project(folder: Path, stack: str, config: Mapping[str, Any]) -> None:
         for key, value in config.items()
         if value is not None
     }
-    file.write_text(yaml.safe_dump(document), encoding="utf-8")
+    file.write_text(stackfile.dump(document), encoding="utf-8")
 
 
-def read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        document = yaml.safe_load(file.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        # The library's own message quotes the line, which may hold a secret.
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or "it is not text"
-        raise UserError(f"{file} is not valid YAML{where}: {problem}.") from None
+def read_yaml(file: Path, scalar: yamlfile.Scalar = stackfile.as_pulumi_reads) -> dict[str, Any]:
+    document = yamlfile.read(file, scalar) or {}
     if not isinstance(document, dict):
         raise UserError(f"{file} must hold keys and values, such as `config:`.")
     return document

@@ -23,8 +23,18 @@ class UserError(click.ClickException):
     exit_code = Exit.MISTAKE
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or all of them when none is near."""
+_MOST_CHOICES = 20
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the nearest known word.
+
+    When none is near, it lists a few choices. For many, it is `otherwise`, or lists the first.
+    """
     known = sorted(known)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    if len(known) <= _MOST_CHOICES:
+        return f"Choose from: {', '.join(known)}."
+    first, more = ", ".join(known[:_MOST_CHOICES]), len(known) - _MOST_CHOICES
+    return otherwise or f"Choose from: {first} and {more:,} more."

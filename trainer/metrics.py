@@ -56,4 +56,3 @@ def history(events: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
 def median(rows: list[dict[str, Any]], name: str) -> float | None:
     values = [row[name] for row in rows if row.get(name) is not None]
     return statistics.median(values) if values else None
-

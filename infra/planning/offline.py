@@ -10,6 +10,7 @@ import pulumi
 from pulumi.runtime.rpc import is_rpc_secret, unwrap_rpc_secret
 
 from infra import image, machines, pins, program
+from infra.as_written import require_as_written
 from infra.policy import rules
 from infra.project import Project
 from infra.stack import CI_STACK, Place, resolve
@@ -48,6 +49,7 @@ def plan(project: Project, name: str) -> dict[str, Any]:
         resources = _record(name, lambda: program.declare_ci(config, preview=True))
         result["dollars_per_hour"] = 0.0
     else:
+        require_as_written(name, config, project)
         stack, uploads = stage(resolve(name, config, project.root))
         resources = _record(name, lambda: program.declare(stack, uploads, Survey(), _image))
         result |= {

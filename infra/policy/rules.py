@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import Field, NonNegativeFloat
 
+from trainer import yamlfile
 from trainer.errors import UserError
 from trainer.schema import Section, validate
 
@@ -32,8 +32,8 @@ class Ceilings(Section):
 def ceiling(folder: Path, stack: str) -> float:
     file = folder / "ceilings.yaml"
     try:
-        ceilings = validate(Ceilings, yaml.safe_load(file.read_bytes()))
-    except (OSError, yaml.YAMLError, UserError) as error:
+        ceilings = validate(Ceilings, yamlfile.read(file))
+    except (OSError, UserError) as error:
         raise UserError(f"{file} must hold at least a line like `default: 1000`. {error}") from None
     return ceilings.stacks.get(stack, ceilings.default)
 

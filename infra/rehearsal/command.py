@@ -20,12 +20,14 @@ def rehearse(stack: str, containers: bool, overrides: tuple[str, ...]) -> None:
 
     KEY=VALUE changes the job after it has been shrunk. Nothing is rented, and no account is needed.
     """
+    from infra.as_written import require_as_written
     from infra.project import find_project
     from infra.rehearsal import rehearse as rehearsal
     from infra.rehearsal.record import Record
 
     project = find_project()
     config = project.config(stack)
+    require_as_written(stack, config, project)
     show(rehearsal.rehearse(Record.of(stack), config, project.root, overrides, containers))
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -38,10 +39,14 @@ def record(root: Path, section: str, key: str, value: str) -> None:
     """Set one value in Pulumi.yaml, keeping the user's comments where a line can be appended."""
     file = root / "Pulumi.yaml"
     text = file.read_text(encoding="utf-8")
-    document = yaml.safe_load(text)
-    if section in document:
-        document[section] = (document[section] or {}) | {key: value}
-        text = yaml.safe_dump(document, sort_keys=False)
+    # As nodes, so that every other value stays as it was written.
+    document: Any = yaml.compose(text)
+    new: Any = yaml.compose(yaml.safe_dump({key: value}))
+    if found := [pair for pair in document.value if pair[0].value == section]:
+        name, old = found[0]
+        new.value[:0] = [pair for pair in old.value or [] if pair[0].value != key]
+        document.value[document.value.index(found[0])] = name, new
+        text = yaml.serialize(document, allow_unicode=True)
     else:
         text = re.sub(r"\n*\Z", "\n", text, count=1) + yaml.safe_dump({section: {key: value}})
     file.write_text(text, encoding="utf-8")

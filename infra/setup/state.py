@@ -7,10 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from infra import credentials, names
-from infra.project import Project
+from infra.project import Project, read_yaml
 from infra.setup.files import record
 from trainer.errors import UserError
 
@@ -35,7 +33,7 @@ def pulumi(project: Project, backend: str, *words: str, stdin: str = "") -> str:
 
 
 def recorded_backend(project: Project) -> str | None:
-    document = yaml.safe_load((project.root / "Pulumi.yaml").read_bytes())
+    document = read_yaml(project.root / "Pulumi.yaml")
     return os.environ.get("PULUMI_BACKEND_URL") or (document.get("backend") or {}).get("url")
 
 
