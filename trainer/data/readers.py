@@ -44,9 +44,11 @@ class Input:
         self.format, self.encoding = "hub", "utf-8"
         self._raw: IO[bytes] | None = None
         if not file.path.startswith(HUB_PREFIX):
-            start = streams.head(file)
+            start = streams.head(file, reading)
             self.encoding = streams.encoding_of(start, reading)
-            self.format = reading.format or self._sniff(start)
+            self.format = reading.format or self._sniff(start[: streams.HEAD])
+            text = start.decode(self.encoding, "replace")
+            self._cr = streams.ends_lines_with_cr(text, quoted=self.format == "csv")
 
     def place(self, number: int) -> str:
         return f"{self.path}, {UNITS.get(self.format, 'line')} {number}"
@@ -54,8 +56,8 @@ class Input:
     def bytes_read(self) -> int:
         return self._raw.tell() if self._raw and not self._raw.closed else 0
 
-    def rows(self, ragged: bool = False) -> Rows:
-        """With `ragged`, the rows of a table with no header may differ in width."""
+    def rows(self, prompts: bool = False) -> Rows:
+        """With `prompts`, the rows of a table may lack their targets."""
         if self.format == "hub":
             yield from _arrow_rows(hub_dataset(self.path).with_format("arrow").iter(256))
             return
@@ -68,13 +70,28 @@ class Input:
                 if self.format == "tfrecord":
                     yield from self._tfrecord(stream)
                     return
-                lines = streams.lines(stream, self.encoding, self.reading)
+                lines = streams.lines(stream, self.encoding, self.reading, self._cr)
+                if self.format in ("text", "tsv", "tabbed"):
+                    lines = self._noting_cr(lines)
                 if self.format == "text":
                     yield from _text(lines, self.reading)
                 elif self.format == "jsonl":
                     yield from _json_lines(lines)
                 else:
-                    yield from table_rows(self.path, lines, self.format, self.reading, ragged)
+                    yield from table_rows(self.path, lines, self.format, self.reading, prompts)
+
+    def _noting_cr(self, lines: Lines) -> Lines:
+        """Nothing tells a CR in the text from a line end that an editor has left."""
+        for line in lines:
+            if not isinstance(line, BadRow) and "\r" in line[1]:
+                streams.warn(
+                    f"{self.place(line[0])}: a carriage return (CR) inside a line is kept as text. "
+                    "If such CRs end lines, convert the file, as with `tr '\\r' '\\n'`."
+                )
+                yield line
+                break
+            yield line
+        yield from lines
 
     def _sniff(self, start: bytes) -> str:
         if tfrecord.is_header(start):
@@ -160,21 +177,23 @@ def _json_lines(lines: Lines) -> Rows:
             yield line
             continue
         number, text = line
-        if not text or text.isspace():
-            continue
-        try:
-            row = decode(text)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deep or too long")
-            yield BadRow(number, f"broken JSON ({cause}). {_json_mend(text)}")
-            continue
-        if isinstance(row, dict):
-            yield number, row
-        else:
-            yield BadRow(number, f"it is not a JSON object. {_json_mend(text)}")
+        # Between two objects, a CR can only be the end of a line.
+        for part in re.split(r"(?<=\})\s*\r\s*(?=\{\s*\")", text) if "\r" in text else (text,):
+            if not part or part.isspace():
+                continue
+            try:
+                row = decode(part)
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", "too deep or too long")
+                yield BadRow(number, f"broken JSON ({cause}). {_json_fix(part)}")
+                continue
+            if isinstance(row, dict):
+                yield number, row
+            else:
+                yield BadRow(number, f"it is not a JSON object. {_json_fix(part)}")
 
 
-def _json_mend(line: str) -> str:
+def _json_fix(line: str) -> str:
     array = " `jq -c '.[]'` turns an array into that." if line.lstrip().startswith("[") else ""
     return f"Each line must be one whole object.{array}"
 

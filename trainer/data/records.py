@@ -1,6 +1,7 @@
 """From rows of named values to the fields that an objective needs."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ import numpy as np
 from trainer.data import files
 from trainer.data.config import HUB_PREFIX, Reading
 from trainer.data.readers import Input
-from trainer.data.streams import BadInput, BadRow, is_unicode, option, too_large
+from trainer.data.streams import BadInput, BadRow, is_unicode, option, too_large, warn
+from trainer.data.tables import INPUTS, TARGETS
 from trainer.errors import UserError, suggestion
 
 Kind = Literal["text", "pairs", "masked"]
@@ -67,7 +69,8 @@ def detect_kind(paths: Sequence[files.File], reading: Reading) -> Kind:
         if _key(row, reading.text_key) is not None:
             return "text"
         narrow_table = source.format in ("tsv", "csv") and "3" not in row
-        return "pairs" if narrow_table or _key(row, reading.input_key) else "text"
+        has_side = _key(row, reading.input_key) or _key(row, reading.target_key)
+        return "pairs" if narrow_table or has_side else "text"
     return "text"
 
 
@@ -109,23 +112,47 @@ def read_prompts(path: str, reading: Reading | None = None) -> list[str]:
     for file in raw_files([path]):
         source = Input(file, reading)
         if source.format == "text" and not (reading.format or reading.document):
-            source.format = "tsv"
-        for row in source.rows(ragged=True):
+            source.format = "tabbed"
+        for row in source.rows(prompts=True):
             if isinstance(row, BadRow):
                 raise BadInput(f"{source.place(row.number)}: {row.problem}")
             number, values = row
-            keys = (reading.input_key, "prompt", reading.text_key, "1")
-            key = next((key for key in keys if _key(values, key)), reading.input_key)
             try:
+                key = _prompt_key(values, source)
                 prompt = _field(values, "input_key", reading, key)
                 if not isinstance(prompt, str):
                     raise Unusable(f"{key} holds ids, where a prompt must be text.")
             except Unusable as problem:
                 raise BadInput(f"{source.place(number)}: {problem}") from None
+            if not prompt.strip():
+                warn(f"{file.path} has empty prompts. Check its columns or keys.")
             prompts.append(prompt)
     if not prompts:
         raise UserError(f"{path} holds no prompts. Write one a line.")
     return prompts
+
+
+def _prompt_key(row: Mapping[str, Any], source: Input) -> str:
+    reading = source.reading
+    if reading.input_key != "input" and source.format != "text":
+        return reading.input_key  # the user named it, so no other will do
+    keys = (reading.input_key, "prompt", reading.text_key)
+    if key := next((key for key in keys if _key(row, key)), None):
+        return key
+    if "1" not in row:
+        return reading.input_key
+    _check_order(row, source)
+    return "1"
+
+
+def _check_order(row: Mapping[str, Any], source: Input) -> None:
+    """Columns are taken in order, unless the first one's name shows that it is no input."""
+    first = next(iter(row))
+    fix = f"Name the input's column with {option('input_key', 'NAME')}."
+    if first.casefold() in ("", "id", "ids", "index"):
+        raise Unusable(f'the first column, "{first}", numbers the rows. {fix}')
+    if re.match(TARGETS, first, re.I) and any(re.match(INPUTS, name, re.I) for name in row):
+        warn(f'{source.path}: the first column, "{first}", is taken for the input. {fix}')
 
 
 def _key(row: Mapping[str, Any], wanted: str) -> str | None:
@@ -193,6 +220,8 @@ def _pair(row: Mapping[str, Any], source: Input) -> Record:
             first, second = [*row][:2]  # two columns under other names are taken in order
             swapped = _key(row, names[1]) == first or _key(row, names[0]) == second
             names = ["2", "1"] if swapped else ["1", "2"]
+            if not swapped:
+                _check_order(row, source)
     return _field(row, "input_key", reading, names[0]), _field(row, "target_key", reading, names[1])
 
 

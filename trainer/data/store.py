@@ -1,7 +1,8 @@
 """Prepared data: Megatron's .bin and .idx, read by range, and our description beside them.
 
 The index is little-endian: HEADER, then each sequence's length (int32), each sequence's offset
-in bytes (int64), and each document's first sequence (int64, with one more for the end).
+in bytes (int64), and each document's first sequence (int64, with one more for the end). A
+multimodal index then has each sequence's mode (int8), which is 0 for text.
 """
 
 import hashlib
@@ -72,7 +73,7 @@ class Store:
 
     def document_start(self, document: int) -> int:
         """Where a document begins, in tokens. The one past the last begins at the end."""
-        return self._sequence_start(self._first_sequence(document))
+        return self._sequence_start(self._first_sequence(document) if self._grouped else document)
 
     def lengths(self, first: int, stop: int) -> np.ndarray:
         """The length of each of these sequences."""
@@ -89,9 +90,12 @@ class Store:
         sizes = self.lengths(0, count).astype(np.int64) * self.dtype.itemsize
         offsets = self._entries(HEADER.size + 4 * self.sequence_count, "<i8", 0, count)
         table = HEADER.size + 12 * self.sequence_count
-        firsts = self._entries(table, "<i8", 0, min(self.documents + 1, CHUNK))
+        firsts = self._entries(table, "<i8", 0, min(self._bounds, CHUNK))
         if (offsets != np.cumsum(sizes) - sizes).any() or (np.diff(firsts) < 0).any():
             raise self._damaged(self._index, "has lengths and offsets that disagree")
+        modes = table + 8 * self._bounds
+        if modes < self._index.size and self._entries(modes, "i1", 0, count).any():
+            raise UserError(f"{self.name} is multimodal, and only text can be trained on.")
         quick = self._tokens.crc32c is not None or self._tokens.size <= SCANNED_BYTES
         if (
             self.description
@@ -124,22 +128,35 @@ class Store:
     def _read_header(self) -> None:
         index = self._index
         header = files.read_range(index.path, 0, min(HEADER.size, index.size))
+        if header.startswith(b"TNTIDX"):
+            raise UserError(
+                f"{index.path} is in Megatron's `lazy` or `cached` format. Make it again with "
+                "`--dataset-impl mmap`, or with `trainer prepare`."
+            )
         if len(header) < HEADER.size or not header.startswith(MAGIC):
             raise self._damaged(index, "does not begin as a Megatron index (MMIDIDX) does")
         _, version, code, self.sequence_count, bounds = HEADER.unpack(header)
+        expected = HEADER.size + 12 * self.sequence_count + 8 * bounds
+        if index.size == HEADER.size - 8 + 12 * self.sequence_count:
+            raise UserError(
+                f"{index.path} has no table of documents, so it is fairseq's or was cut short. "
+                "fairseq's ids are not a tokenizer's: run `trainer prepare` on the text."
+            )
         if version != 1 or code not in TYPES:
             raise self._damaged(index, f"has version {version} and type {code}, not integer tokens")
         self.dtype = np.dtype(TYPES[code])
-        self.documents = bounds - 1
-        expected = HEADER.size + 12 * self.sequence_count + 8 * bounds
-        if index.size != expected or not bounds:
+        if index.size not in (expected, expected + self.sequence_count):
             raise self._damaged(index, f"has {index.size:,} bytes, where {expected:,} are due")
         self.token_count = 0
         if last := self.sequence_count:
             length = int(self.lengths(last - 1, last)[0])
             self.token_count = self._sequence_start(last - 1) + length
-        if self._first_sequence(0) != 0 or self._first_sequence(self.documents) != last:
-            raise self._damaged(index, "has documents that do not cover its sequences")
+        # Older merges left the table of documents unfinished. Megatron's GPT data set never reads
+        # it, and takes each sequence for a document.
+        self._bounds = bounds
+        ends = [self._first_sequence(document) for document in (0, bounds - 1) if bounds]
+        self._grouped = ends == [0, last]
+        self.documents = bounds - 1 if self._grouped else last
         due = self.token_count * self.dtype.itemsize
         if self._tokens.size != due:
             state = "is truncated" if self._tokens.size < due else "does not match its index"

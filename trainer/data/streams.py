@@ -4,6 +4,7 @@ import bz2
 import codecs
 import contextlib
 import dataclasses
+import functools
 import gzip
 import io
 import lzma
@@ -11,6 +12,8 @@ import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
+
+import click
 
 from trainer.data import files, tfrecord
 from trainer.data.config import Reading
@@ -29,6 +32,8 @@ MARKS = {  # UTF-32's marks begin like UTF-16's, so they come first
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+HEAD = 4096
+QUOTED = re.compile(r'(?<![^,;|\t\r\n])"[^"]*(""[^"]*)*("|\Z)')  # a field of a CSV
 # Bytes that do not decode become half a surrogate pair, which no real text holds. The line that
 # they are on is then known, and reading can go on.
 codecs.register_error("meshpod-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -59,6 +64,11 @@ def too_large(reading: Reading) -> str:
         f"the record is over the limit of {reading.max_record_mb} MB. "
         f"Divide it, or raise the limit with {option('max_record_mb', 'N')}."
     )
+
+
+@functools.cache  # a file is read more than once, and once is enough to say it
+def warn(message: str) -> None:
+    click.echo(message, err=True)
 
 
 def is_unicode(text: str) -> bool:
@@ -95,10 +105,13 @@ def decompressed(path: str, raw: IO[bytes]) -> Iterator[io.BufferedReader]:
         ) from None
 
 
-def head(file: files.File) -> bytes:
-    """The start of a file's content."""
+def head(file: files.File, reading: Reading) -> bytes:
+    """The start of a file's content, with all of its first line unless that is over the limit."""
     with files.open_binary(file) as raw, decompressed(file.path, raw) as stream:
-        return stream.read(4096)
+        start = stream.read(HEAD)
+        if b"\n" not in start:
+            start += stream.readline(reading.max_record_mb << 20)
+        return start + stream.read(3)  # the rest of an LF in UTF-16 or UTF-32
 
 
 def encoding_of(start: bytes, reading: Reading) -> str:
@@ -107,22 +120,32 @@ def encoding_of(start: bytes, reading: Reading) -> str:
             return encoding
     if reading.encoding:
         return reading.encoding
+    start = start[:HEAD]
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > max(len(start) // 16, 8 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
 
 
+def ends_lines_with_cr(start: str, quoted: bool) -> bool:
+    """Whether a file is as classic Mac OS saved it. With `quoted`, a field may hold line ends."""
+    start = QUOTED.sub("", start.removeprefix("\ufeff")) if quoted else start
+    return "\r" in start and "\n" not in start
+
+
 def lines(
-    stream: io.BufferedReader, encoding: str, reading: Reading
+    stream: io.BufferedReader, encoding: str, reading: Reading, cr: bool = False
 ) -> Iterator[tuple[int, str] | BadRow]:
-    """Each line with its number. Only LF, CRLF and CR end one: U+2028 and its kin are text."""
-    text = io.TextIOWrapper(stream, encoding, errors="meshpod-mark", newline=None)
+    """Each line with its number. LF ends one, and with `cr` so does CR.
+
+    Otherwise a CR inside a line is text, as are a form feed, U+0085, U+2028 and their kin.
+    """
+    text = io.TextIOWrapper(stream, encoding, errors="meshpod-mark", newline=None if cr else "\n")
     limit = reading.max_record_mb << 20
     number = 0
-    while line := text.readline(limit + 1):
+    while line := text.readline(limit + 2):
         number += 1
-        if len(line) > limit and line[-1] != "\n":
+        if len(line) > limit and len(line.removesuffix("\n").removesuffix("\r")) > limit:
             yield BadRow(number, too_large(reading))
             if not reading.skip_bad:
                 return  # a reader that looks ahead must not wade through the rest of it
@@ -141,4 +164,4 @@ def lines(
                 f"as in {option('encoding', 'cp1252')}.",
             )
         else:  # files that were joined end to end have marks inside them too
-            yield number, line.removesuffix("\n").removeprefix("\ufeff")
+            yield number, line.removeprefix("\ufeff").strip("\r\n")

@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import random
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -52,6 +53,9 @@ SAVED = {
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
+    "crcrlf": lambda text: text.replace("\n", "\r\r\n").encode(),
+    "lfcr": lambda text: text.replace("\n", "\n\r").encode(),
+    "cr-utf-16": lambda text: text.replace("\n", "\r").encode("utf-16"),
     "blank-lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
     "no-final-newline": lambda text: text[:-1].encode(),
     "joined-marks": lambda text: text.replace("\n", "\n\ufeff").encode(),
@@ -112,6 +116,9 @@ def test_compressed_streams_read_whole_and_a_cut_one_is_refused(tmp_path, suffix
         ("a.csv", 'input, target\na b, "c"\n', {}),
         ("a.tsv", '"a b"\t"c"\n', {"format": "csv", "delimiter": "tab"}),
         ("a.csv", "sep=;\na b;c\n", {}),
+        ("a.csv", "My export\n\ninput;target\na b;c\n", {}),
+        ("a.csv", "question;answer\na b;c\n", {}),
+        ("a.csv", "question, answer\na b, c\n", {}),
         ("a.txt", "a b\tc\n", {}),
         ("a.jsonl", '{"target": "c", "input": "a b"}', {}),
     ],
@@ -130,6 +137,47 @@ def test_a_first_row_in_doubt_is_kept(tmp_path, capsys):
 def test_quotes_in_a_tsv_are_text_even_when_in_doubt(tmp_path, capsys):
     assert read(put(tmp_path, "a.tsv", '"a"\t"b"\n')) == [('"a"', '"b"')]
     assert "--format csv" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mark", "\r\x0b\x0c\x1c\x1d\x1e\x85\u2028\u2029")
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_only_the_files_own_line_end_ends_a_line(tmp_path, capsys, mark, end, encoding):
+    a, b = f"Red.{mark}" * 2000 + "Green.", f"Rouge.{mark} Vert."
+    for name, line, expected in (
+        ("a.txt", a, (a,)),
+        ("a.tsv", f"{a}\t{b}", (a, b)),
+        ("a.csv", f'"{a}","{b}"', (a, b)),
+        ("a.jsonl", f'{{"input": "{a}", "target": "{b}"}}', (a, b)),
+    ):
+        path = put(tmp_path, name, ((line + end) * 2).encode(encoding))
+        assert read(path) == [expected] * 2
+        assert read_prompts(str(path)) == [a] * 2
+    assert capsys.readouterr().err.count("line 1: a carriage return") == 2 * (mark == "\r")
+
+
+def test_rows_that_end_in_cr_among_other_line_ends(tmp_path):
+    excel_for_mac = put(tmp_path, "a.csv", 'input,target\r"a\nb",c\rd,e')
+    assert read(excel_for_mac) == [("a\nb", "c"), ("d", "e")]
+    joined = put(tmp_path, "a.jsonl", '{"text": "a"}\r{"text": "b"}\n{"text": "c"}\r\n')
+    assert read(joined) == [("a",), ("b",), ("c",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Well, yes;Oui\nNo, never;Jamais\n", "--delimiter ';'"),
+        ("a.tsv", "My export\t\na b\tc\n", "may be a title"),
+        ("a.csv", "0,1\na b,c\n", "--header"),
+        ("a.csv", "My export\ntext\na b\n", "line 2: .* remove the lines above"),
+        ("a.csv", "answer,question\na b,c\n", '"answer", is taken for the input'),
+        ("a.tsv", "a\tb\n" * 30 + '"say ""hi"""\tc\n', "--format csv"),
+    ],
+    ids=range(6),
+)
+def test_a_table_in_doubt_is_read_with_a_warning(tmp_path, capsys, name, content, message):
+    assert read(put(tmp_path, name, content))
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_plain_text_by_line_paragraph_or_file(tmp_path):
@@ -155,6 +203,10 @@ def test_plain_text_by_line_paragraph_or_file(tmp_path):
         ("a.tsv", "a\tb\nc\td\te\nf\tg\n", "line 2: it has 3 fields"),
         ("a.tsv", "a,b\nc,d\n", r"no tab.*--delimiter ',' \(in a job, data.delimiter="),
         ("a.tsv", "input,target\nc,d\n", "no tab.*--delimiter ','"),
+        ("a.csv", "a,b\nc\rd,e\n", "line 2: it has a carriage return"),
+        ("a.tsv", "a\tb\nc\td\re\tf\ng\th\n", "line 2: it has 3 fields"),
+        ("a.csv", "id,question\n1,Why?\n", '"id", numbers the rows'),
+        ("a.csv", "text,Text\na,b\n", 'two columns are "text"'),
         ("a.csv", "a;b\nc;d\n", "--delimiter ';'"),
         ("a.csv", 'text\n"two\nlines"\n"open\nmore\n', "line 4: a quoted field"),
         ("a.txt", "ok\nblåbær\n".encode("cp1252"), "line 2: .*--encoding cp1252"),
@@ -330,6 +382,9 @@ def test_tensorflows_own_records():
         ("a.txt", '\ufeffone, "1"\ta\r\n\r\ntwo, 2\tb'),
         ("a.tsv", 'input\ttarget\none, "1"\ta\ntwo, 2\t\n'),
         ("a.csv", 'prompt\n"one, ""1"""\n"two, 2"\n'),
+        ("a.csv", 'id;prompt;notes\n1;"one, ""1""";a\n2;two, 2\n'),
+        ("a.csv", 'id, Prompt\n1, "one, ""1"""\n2, "two, 2"\n'),
+        ("a.tsv", 'question\tanswer\none, "1"\ta\ntwo, 2\n'),
         ("a.jsonl", '{"input": "one, \\"1\\""}\n{"prompt": "two, 2"}\n'),
     ],
 )
@@ -342,6 +397,27 @@ def test_prompts_that_cannot_be_read(tmp_path):
         read_prompts(str(put(tmp_path, "a.txt", "\n")))
     with pytest.raises(UserError, match=r"line 1: .*--input-key"):
         read_prompts(str(put(tmp_path, "a.jsonl", '{"query": "a"}')))
+    with pytest.raises(UserError, match="line 2: it has 2 fields"):
+        read_prompts(str(put(tmp_path, "a.csv", "prompt\nWell, yes\n")))
+    with pytest.raises(UserError, match='"id", numbers the rows'):
+        read_prompts(str(put(tmp_path, "a.csv", "id,question\n1,Why?\n")))
+    with pytest.raises(UserError, match="Did you mean query"):
+        read_prompts(str(put(tmp_path, "a.csv", "text,query\na,b\n")), Reading(input_key="qurey"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts", "message"),
+    [
+        ("a.txt", "Summary\nof it\n", ["of it"], "--no-header"),
+        ("a.txt", "a b\n\treturn x\n", ["a b", ""], "--format text"),
+        ("a.csv", "Well, yes\nNo way\n", ["Well", "No way"], "--format text"),
+        ("a.tsv", "a b;c\nd e;f\n", ["a b;c", "d e;f"], "--delimiter ';'"),
+        ("a.jsonl", '{"instruction": "Go", "input": ""}', [""], "empty prompts"),
+    ],
+)
+def test_prompts_in_doubt_come_with_a_warning(tmp_path, capsys, name, content, prompts, message):
+    assert read_prompts(str(put(tmp_path, name, content))) == prompts
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,13 +1,15 @@
 import io
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.corpora import (
+    opened,
     run_prepare,
     sample,
     seeded,
@@ -52,6 +54,7 @@ def test_every_type_round_trips_and_our_index_is_the_same(tmp_path_factory, docu
 @seeded
 @given(documents, st.sampled_from([".bin", ".idx"]), st.integers(-60, 9).filter(bool))
 def test_a_file_cut_or_lengthened_is_refused(tmp_path_factory, documents, suffix, change):
+    assume((suffix, change) != (".idx", len(documents)))  # which is a table of modes
     prefix = write_megatron(tmp_path_factory.getbasetemp() / "hurt", documents)
     content = Path(prefix + suffix).read_bytes()
     Path(prefix + suffix).write_bytes(content[:change] if change < 0 else content + bytes(change))
@@ -66,6 +69,44 @@ def test_damage_to_any_byte_of_an_index_is_found(tmp_path):
         Path(f"{prefix}.idx").write_bytes(index[:at] + bytes([index[at] ^ 0x88]) + index[at + 1 :])
         with pytest.raises(UserError, match="hurt"):
             Store(prefix).verify()
+
+
+def with_table(prefix, table, modes=b""):
+    """Four sequences, whose index has this table of documents."""
+    write_megatron(prefix, [np.arange(size) for size in (40, 50, 60, 70)])
+    index = Path(f"{prefix}.idx").read_bytes()
+    tail = struct.pack("<Q", len(table)) + index[34:-40] + np.array(table, "<i8").tobytes()
+    Path(f"{prefix}.idx").write_bytes(index[:26] + tail + modes)
+    return str(prefix)
+
+
+@pytest.mark.parametrize(
+    ("table", "modes"),
+    [
+        ([0], b""),
+        ([], b""),
+        ([0, 1], b""),
+        ([0, 1, 2, 3], b""),
+        ([1, 2, 3, 4], b""),
+        ([0], bytes(4)),
+    ],
+)
+def test_an_unfinished_table_of_documents_gives_a_document_a_sequence(tmp_path, table, modes):
+    prefixes = with_table(tmp_path / "a", table, modes), with_table(tmp_path / "b", range(5))
+    assert [Store(prefixes[0]).document_start(n) for n in range(5)] == [0, 40, 90, 150, 220]
+    odd, whole = (opened(tmp_path, prefix, data__split="3,1") for prefix in prefixes)
+    assert (odd.identity, len(odd.validation)) == (whole.identity, len(whole.validation))
+
+
+def test_indexes_that_cannot_be_trained_on_are_named(tmp_path):
+    prefix = with_table(tmp_path / "a", range(5), modes=b"\0\1\0\0")
+    with pytest.raises(UserError, match="multimodal"):
+        Store(prefix).verify()
+    index = Path(f"{prefix}.idx").read_bytes()
+    for name, content in {"fairseq": index[:26] + index[34:82], "lazy": b"TNTIDX\0\0"}.items():
+        Path(f"{prefix}.idx").write_bytes(content)
+        with pytest.raises(UserError, match=name):
+            Store(prefix)
 
 
 def test_our_own_tokens_have_a_checksum(tmp_path):
@@ -116,3 +157,9 @@ def test_megatron_core_and_we_read_each_other(tmp_path):
     assert stored(tmp_path / "theirs") == [[1, 2], [70_000], [4]]
     ours = Store(str(tmp_path / "theirs"))
     assert (ours.documents, ours.document_start(1)) == (2, 3)
+
+    builder = IndexedDatasetBuilder(str(tmp_path / "modes.bin"), dtype=np.int32, multimodal=True)
+    builder.add_item(torch.tensor([5, 6]))  # and no end_document
+    builder.finalize(str(tmp_path / "modes.idx"))
+    Store(str(tmp_path / "modes")).verify()
+    assert (stored(tmp_path / "modes"), Store(str(tmp_path / "modes")).documents) == ([[5, 6]], 1)
