@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from trainer import runs, storage
 from trainer.cli import main
 from trainer.config import load_job
+from trainer.metrics_table import MetricsTable
 from trainer.report.accounts import accounts
 from trainer.report.chart import ticks
 
@@ -37,10 +38,11 @@ EVENTS = [
 
 
 def test_time_and_cost_across_a_preemption():
-    spent = accounts(EVENTS)
+    with MetricsTable(EVENTS) as logged:
+        spent, free = accounts(logged), accounts(logged, dollars_per_hour=0)
     assert (spent.elapsed_seconds, spent.training_seconds) == (3600, 27 * 50)
     assert spent.dollars == pytest.approx(128 * (1100 + 700) / 3600)
-    assert accounts(EVENTS, dollars_per_hour=0).dollars == 0
+    assert free.dollars == 0
 
 
 class Page(html.parser.HTMLParser):
