@@ -51,7 +51,8 @@ def events(rows: int) -> Iterator[dict[str, Any]]:
 
 def write_run(folder: Path, rows: int) -> None:
     (folder / "metrics").mkdir()
-    (folder / "run.json").write_text(json.dumps({"format": 1, "job": {"steps": 1, "batch": 1}}))
+    description = {"format": 1, "batch": 1, "tokenizer": "bytes", "data": None}
+    (folder / "run.json").write_text(json.dumps(description | {"job": {"steps": 1, "batch": 1}}))
     lines = (json.dumps(event) + "\n" for event in events(rows))
     for number, text in enumerate(iter(lambda: "".join(itertools.islice(lines, 500)), ""), 1):
         (folder / f"metrics/{number:06}.jsonl").write_text(text)

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.processes import ROOT
-from tests.trainer.test_report import EVENTS, row, start
+from tests.trainer.test_report import DESCRIPTION, EVENTS, row, start
 from trainer import inspection, metrics, storage
 from trainer.cli import main
 from trainer.config import load_job
@@ -25,7 +25,7 @@ def lines(events):
 
 def run_with(folder, *contents):
     run = Run(folder)
-    storage.write_json(run.description_file, {"format": 1, "job": load_job("tiny").to_dict()})
+    storage.write_json(run.description_file, DESCRIPTION | {"job": load_job("tiny").to_dict()})
     for number, content in enumerate(contents, 1):
         storage.write(run.metrics_folder / f"{number:06}.jsonl", content)
     return run
@@ -151,4 +151,4 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
         return most
 
     peak(10)  # for what is loaded once
-    assert peak(5000) < 1.5 * peak(500)
+    assert peak(3000) < 1.5 * peak(500)

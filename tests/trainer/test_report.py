@@ -13,6 +13,7 @@ from trainer.report.accounts import accounts
 from trainer.report.chart import ticks
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp;'
+DESCRIPTION = {"format": 1, "batch": 8, "tokenizer": "bytes", "data": None}
 
 
 def start(step, time):
@@ -62,8 +63,9 @@ def test_runs_are_compared_and_users_text_stays_text(tmp_path):
     for name, events in ((HOSTILE, EVENTS), ("unstarted", [])):
         run = runs.Run(tmp_path / name)
         job = load_job("tiny", [f"data.train={HOSTILE}", f"seed={len(events)}"])
-        storage.write_json(run.description_file, {"format": 1, "job": job.to_dict()})
-        storage.write_json(run.status_file, {"format": 1, "state": "failed", "cause": HOSTILE})
+        storage.write_json(run.description_file, DESCRIPTION | {"job": job.to_dict()})
+        status = {"format": 1, "state": "failed", "cause": HOSTILE, "step": 0, "updated": 0}
+        storage.write_json(run.status_file, status)
         lines = "".join(json.dumps(event) + "\n" for event in events)
         storage.write(run.metrics_folder / "000001.jsonl", lines.encode())
 
