@@ -15,6 +15,8 @@ PYTEST := "$(BIN)/pytest" --numprocesses 2 --dist worksteal
 # The images' Python, and for each image an environment with exactly its packages.
 IMAGE_PYTHON := .tools/python/bin/python
 RUNTIMES := $(foreach pins,tpu-v3 tpu cuda,.tools/runtimes/$(pins)/installed)
+# Exports are also read with the last transformers 4, over .venv's other packages.
+TRANSFORMERS_4 := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 ON_CURRENT := VENV=.tools/current PYTHON=$(IMAGE_PYTHON) VENV_FLAGS=--system-site-packages
 
 .PHONY: help install pulumi demo lint test test-slow test-current test-all runtimes pins
@@ -44,7 +46,7 @@ test-current: $(IMAGE_PYTHON) ## Run `make test` on current JAX, whichever Pytho
 test-all: $(VENV)/installed-dev pulumi runtimes test-current ## Run everything, with whole matrices
 	$(PYTEST) $(PYTEST_FLAGS)
 
-runtimes: $(RUNTIMES) ## Install each image's packages, for the tests of the compilers
+runtimes: $(RUNTIMES) .tools/transformers-4/installed ## Install each image's packages, and transformers 4
 
 pins: $(VENV)/bin/uv ## Pin the requirements again; PIN_FLAGS=--upgrade moves them forward
 	$(UNIVERSAL) $(PIN_FLAGS) -c requirements/runtimes.txt --extra infra --extra datasets \
@@ -81,6 +83,10 @@ $(IMAGE_PYTHON):
 .tools/runtimes/%/installed: images/requirements-%.txt | $(VENV)/bin/uv $(IMAGE_PYTHON)
 	"$(BIN)/uv" venv --quiet --clear --python $(IMAGE_PYTHON) $(@D)
 	"$(BIN)/uv" pip install --quiet --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
+.tools/transformers-4/installed: | $(VENV)/bin/uv
+	$(INSTALL) --no-deps --target $(@D) $(TRANSFORMERS_4)
 	touch $@
 
 # A Pulumi that is installed here is linked into .venv, so that activating that brings it too.

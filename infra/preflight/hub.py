@@ -9,18 +9,12 @@ from typing import Any
 
 import requests
 
-from trainer.data.config import TOKENIZER_FILES
+from trainer.data.config import ALL_TOKENIZER_FILES, TOKENIZER_FILES
 from trainer.errors import UserError
+from trainer.pretrained import generation_settings
 from trainer.pretrained.copies import WEIGHT_FILES
 from trainer.pretrained.folder import HubUnreachable
 
-ALL_TOKENIZER_FILES = (
-    *TOKENIZER_FILES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "merges.txt",
-    "chat_template.jinja",
-)
 _RETRY_SECONDS = 300
 
 
@@ -55,10 +49,12 @@ class Repository:
             self._describe(probe)
 
     def tokenizer_files(self) -> list[HubFile]:
-        return [self._describe(name) for name in ALL_TOKENIZER_FILES if name in self._names]
+        """With config.json, whose model type may be all that names the tokenizer's class."""
+        wanted = (*ALL_TOKENIZER_FILES, "config.json")
+        return [self._describe(name) for name in wanted if name in self._names]
 
     def model_files(self) -> list[HubFile]:
-        """The config, and the weights in the one format that the trainer would choose."""
+        """The generation settings, and the weights in the format that the trainer prefers."""
         kind = next((name for name in WEIGHT_FILES if name in self._names), None)
         if kind is None or "config.json" not in self._names:
             raise UserError(
@@ -71,7 +67,8 @@ class Repository:
         for name in shards:
             if name not in self._names or not re.fullmatch(r"\w[\w.-]*", name):
                 raise UserError(f"{self.name} lacks {name}, which its {kind} lists.")
-        return [self._describe(name) for name in ("config.json", kind, *shards)]
+        settings = self._names & {generation_settings.FILE}
+        return [self._describe(name) for name in (*settings, kind, *shards)]
 
     def read_json(self, name: str) -> dict[str, Any]:
         with contextlib.suppress(ValueError):

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from infra.preflight.hub import ALL_TOKENIZER_FILES
 from infra.stack import Stack, move_inputs
 from trainer.config import Job, load_job
-from trainer.data.config import SYNTHETIC, TOKENIZER_FILES, is_hub_id, names_files, prepared_files
+from trainer.data.config import (
+    ALL_TOKENIZER_FILES,
+    SYNTHETIC,
+    TOKENIZER_FILES,
+    is_hub_id,
+    names_files,
+    prepared_files,
+)
 from trainer.parallel.layout import AXES, choose_layout
 
 # Sizes whose defaults follow from the layers, width and heads.
@@ -55,7 +61,8 @@ def _from_cache(tokenizer: str, folder: Path) -> str:
     """Preparing the data has left its tokenizer on this disk, so the Hub need not be asked."""
     from huggingface_hub import try_to_load_from_cache
 
-    paths = {name: try_to_load_from_cache(tokenizer, name) for name in ALL_TOKENIZER_FILES}
+    names = (*ALL_TOKENIZER_FILES, "config.json")
+    paths = {name: try_to_load_from_cache(tokenizer, name) for name in names}
     cached = {name: path for name, path in paths.items() if isinstance(path, str)}
     if not cached.keys() & TOKENIZER_FILES:
         return tokenizer

@@ -93,6 +93,12 @@ def tokenizer(
     type=click.Choice(["text", "pairs", "masked"]),
     help="Documents, input/target pairs or BERT's features. By default, what the first row holds.",
 )
+@click.option(
+    "--join-pairs/--no-join-pairs",
+    default=None,
+    help="Tokenize each target as the rest of its input, for a decoder, or alone, for T5. "
+    "By default, the first if the tokenizer has a start token.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace a data set that is there.")
 @click.option("--json", "as_json", is_flag=True, help="Report as one JSON object.")
 @reading_options
@@ -101,6 +107,7 @@ def prepare(
     tokenizer_name: str,
     output: str,
     kind: Any,
+    join_pairs: bool | None,
     overwrite: bool,
     as_json: bool,
     **flags: Any,
@@ -122,6 +129,7 @@ def prepare(
         raise UserError(f"{clash.pop()} is both an input and an output. Choose another --output.")
     loaded = load_tokenizer(tokenizer_name)
     kind = kind or detect_kind(found, reading)
-    conversion = preparing.Conversion(found, reading, kind, loaded, loaded.vocab_size)
+    for_decoder = bool(loaded.start_ids) if join_pairs is None else join_pairs
+    conversion = preparing.Conversion(found, reading, kind, loaded, loaded.vocab_size, for_decoder)
     summary = preparing.summary(preparing.prepare(conversion, output, overwrite))
     click.echo(json.dumps(describe(output)) if as_json else f"{output}: {summary}")

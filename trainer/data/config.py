@@ -14,6 +14,14 @@ from trainer.schema import Section
 SYNTHETIC = "synthetic"
 HUB_PREFIX = "hf:"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+# Beside those: what names special tokens, adds tokens, or holds a chat template.
+TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+ALL_TOKENIZER_FILES = (*TOKENIZER_FILES, "merges.txt", *TOKENIZER_SETTINGS)
 
 Format = Literal["text", "jsonl", "tsv", "csv", "parquet", "tfrecord"]
 

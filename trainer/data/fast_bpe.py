@@ -22,7 +22,7 @@ def encoder(
     reference: tokenizers.Tokenizer, spec: dict[str, Any]
 ) -> Callable[[str], np.ndarray] | None:
     """A quick equal of `reference`, or None if there is any doubt that it would be equal."""
-    if not _is_plain_byte_level(spec):
+    if reference.encode_special_tokens or not _is_plain_byte_level(spec):
         return None
     import tiktoken
 

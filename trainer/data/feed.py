@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.data import cache, files, masked, objectives, prepare
+from trainer.data import cache, compatibility, files, masked, objectives, prepare
 from trainer.data.config import SYNTHETIC, names_files
 from trainer.data.held_out import HeldOut
 from trainer.data.objectives import row_shapes
@@ -74,9 +74,13 @@ def prepare_data(job: "Job", tokenizer: Tokenizer, paths: Sequence[str] | None =
         if prefixes := _prefixes(path):
             for store in map(Store, prefixes):
                 store.verify()
+                compatibility.require_same_ids(store, tokenizer, job.tokenizer)
                 if not store.description:  # another tool's ids are known only by reading them
                     for start, ids in store.sample():
                         objectives.check_ids(store, start, ids, _vocab_size(job, tokenizer))
+                joined = prepare.joins_pairs(tokenizer, not job.encoder_length)
+                for difference in compatibility.differences(store, tokenizer, joined):
+                    _warn(f"{store.name} is not what {job.tokenizer} makes. {difference}")
         else:
             conversion, prefix = _conversion(job, tokenizer, path)
             click.echo(f"{path}: {prepare.summary(cache.fill(conversion, prefix))}", err=True)
@@ -167,7 +171,8 @@ def _conversion(job: "Job", tokenizer: Tokenizer, path: str) -> tuple[prepare.Co
     if not folder:
         raise UserError(f"{path} needs a place to be kept once tokenized. Set data.cache=FOLDER.")
     vocab_size = max(tokenizer.vocab_size, _vocab_size(job, tokenizer))
-    conversion = prepare.Conversion(inputs, reading, kind, tokenizer, vocab_size)
+    for_decoder = not job.encoder_length
+    conversion = prepare.Conversion(inputs, reading, kind, tokenizer, vocab_size, for_decoder)
     return conversion, posixpath.join(folder, conversion.key())
 
 
@@ -183,11 +188,6 @@ def _stores(job: "Job", tokenizer: Tokenizer, path: str, held_out: bool = False)
         store.name = store.name if prefixes else path
         _check_kind(store, job)
         made = store.description
-        if made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
-            raise UserError(
-                f"{store.name} was made with another tokenizer ({made['tokenizer']}) than the "
-                f"job's ({job.tokenizer}). Set tokenizer to that one, or prepare the data again."
-            )
         if made and max(made["largest_id"], tokenizer.eos_id) >= vocab_size:
             raise UserError(
                 f"{store.name} needs ids up to {max(made['largest_id'], tokenizer.eos_id):,}, "

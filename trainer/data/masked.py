@@ -9,6 +9,7 @@ from trainer.data.records import FIELDS
 from trainer.data.rows import Fill, Row
 from trainer.data.store import Store
 from trainer.data.tokenizers import Tokenizer
+from trainer.data.tokenizers.formats import MASKS, OPENERS
 from trainer.errors import UserError
 
 FRAME = 3  # [CLS] A [SEP] B [SEP]
@@ -69,7 +70,7 @@ class MaskedTextRows:
     ) -> None:
         opener, mask = (
             next((i for piece in pieces if (i := tokenizer.token_id(piece)) is not None), None)
-            for pieces in (("[CLS]", "<s>"), ("[MASK]", "<mask>"))
+            for pieces in (OPENERS, MASKS)
         )
         if opener is None or mask is None:
             raise UserError(

@@ -44,8 +44,14 @@ class Conversion:
     kind: Kind
     tokenizer: Tokenizer
     vocab_size: int
+    for_decoder: bool = False
+    """Whether a pair's target will follow its input in one sequence."""
 
-    def key(self) -> str:
+    @property
+    def joins_pairs(self) -> bool:
+        return self.kind == "pairs" and joins_pairs(self.tokenizer, self.for_decoder)
+
+    def key(self, with_added_tokens: bool = True) -> str:
         """The same for the same content and settings, at any path."""
         contents = [
             (readers.extension(file.path), files.version(file))
@@ -57,7 +63,15 @@ class Conversion:
         made_by = tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id, tokenizer.start_ids
         settings = self.reading.model_dump(include=set(Reading.model_fields))
         described = [store.FORMAT, contents, settings, self.kind, made_by, self.vocab_size]
+        if with_added_tokens and tokenizer.format > 1:
+            described += sorted(tokenizer.added_tokens().items())
+        described += ["joined"] * self.joins_pairs
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+
+def joins_pairs(tokenizer: Tokenizer, for_decoder: bool) -> bool:
+    """Whether a target must be tokenized as the rest of its input, and not as a text of its own."""
+    return for_decoder and tokenizer.format > 1 and tokenizer.adds_space
 
 
 @dataclasses.dataclass
@@ -94,11 +108,11 @@ Encoded = tuple[Batch, np.ndarray, np.ndarray]  # with its ids end to end, and s
 def prepare(conversion: Conversion, prefix: str, overwrite: bool = False) -> dict[str, Any]:
     """Write PREFIX.bin, .idx and .meta.json, unless they are already this data. Describe them."""
     key = conversion.key()
-    if done := _finished(prefix, key, overwrite):
+    if done := _finished(conversion, key, prefix, overwrite):
         return done
     work = _work_folder(prefix)
     with filelock.FileLock(work / "lock"):
-        description = _finished(prefix, key, overwrite)  # by whoever held the lock
+        description = _finished(conversion, key, prefix, overwrite)  # by whoever held the lock
         try:
             description = description or _convert(conversion, key, work, prefix)
         except BadInput:
@@ -117,12 +131,16 @@ def summary(description: dict[str, Any]) -> str:
     )
 
 
-def _finished(prefix: str, key: str, overwrite: bool) -> dict[str, Any] | None:
+def _finished(
+    conversion: Conversion, key: str, prefix: str, overwrite: bool
+) -> dict[str, Any] | None:
     if overwrite:
         return None
     tokens, index, description = prepared_files(prefix)
     if files.stat(index):
         existing = store.Store(index).description
+        if "added_tokens" not in existing:
+            key = conversion.key(with_added_tokens=False)
         if existing.get("key") == key:
             return existing
     elif not files.stat(tokens) or files.stat(description):  # nothing, or ours, half published
@@ -176,6 +194,9 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
         "kind": conversion.kind,
         "tokenizer": tokenizer.name,
         "tokenizer_fingerprint": tokenizer.fingerprint,
+        "added_tokens": {str(number): token for number, token in tokenizer.added_tokens().items()},
+        "end_id": tokenizer.eos_id,
+        "joined_pairs": conversion.joins_pairs,
         **{name: value for name, value in vars(tally).items() if name not in ("file", "row")},
     }
     (work / "description").write_text(json.dumps(description, indent=2))
@@ -285,6 +306,8 @@ def _encode(conversion: Conversion, batch: Batch) -> Encoded:
     parts, sizes = [np.empty(0, dtype)], []
     for record in batch.records:
         fields = [next(encoded) if isinstance(field, str) else field for field in record]
+        if conversion.joins_pairs and isinstance(record[0], str) and isinstance(record[1], str):
+            fields[1] = np.array(tokenizer.encode_after(record[0], fields[0].tolist(), record[1]))
         if conversion.kind != "masked" and not all(map(len, fields)):
             continue  # the tokenizer's normaliser left nothing
         # Ids from another tool already have their separators, and a pair's depend on the model.

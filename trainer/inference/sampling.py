@@ -10,7 +10,6 @@ from trainer.inference.options import Sampling
 from trainer.inference.session import Session
 from trainer.models import size
 from trainer.models.decoder import PROMPT_CHUNK
-from trainer.pretrained.source import Published
 from trainer.training.step import Program
 
 _MOST_ROWS_A_DEVICE = 64
@@ -33,7 +32,8 @@ def sample(session: Session, prompts: Sequence[str], sampling: Sampling) -> Iter
     width = prompt_width(max(map(len, encoded)))
     program = sampling_program(session, len(requests), width + sampling.max_tokens)
     known_ids = session.tokenizer.vocab_size
-    generator = Generator(program, session.reader(program), sampling, known_ids, _end_ids(session))
+    end_ids = sorted({session.tokenizer.eos_id, *session.source.generation_settings().end_ids()})
+    generator = Generator(program, session.reader(program), sampling, known_ids, end_ids)
     session.cluster.gather("loaded")
 
     def texts() -> Iterator[str]:
@@ -108,13 +108,6 @@ def _limits(session: Session, encoded: list[list[int]], wanted: int) -> list[int
     if min(limits) < wanted:
         session.say(f"A sample ends early where it reaches the model's {positions:,} positions.")
     return limits
-
-
-def _end_ids(session: Session) -> list[int]:
-    source = session.source
-    stated = source.config.get("eos_token_id") if isinstance(source, Published) else None
-    ids = stated if isinstance(stated, list) else [stated]
-    return [session.tokenizer.eos_id, *(id_ for id_ in ids if isinstance(id_, int))]
 
 
 def _decode(session: Session, prompt: Sequence[int], ids: list[int]) -> str:

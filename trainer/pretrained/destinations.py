@@ -9,11 +9,13 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.data import files
-from trainer.data.config import HUB_PREFIX
+from trainer.data.config import ALL_TOKENIZER_FILES, HUB_PREFIX
 from trainer.errors import UserError
+from trainer.pretrained import generation_settings
 
 # What an earlier export may have left that would be loaded instead of the new one.
-_SUPERSEDED = ["model.safetensors*", "model-*-of-*.safetensors", "tokenizer.model"]
+_SUPERSEDED = ["model.safetensors*", "model-*-of-*.safetensors"]
+_SUPERSEDED += [*ALL_TOKENIZER_FILES, generation_settings.FILE]
 # Sent last, so that an interrupted export cannot be taken for a model.
 _LAST = "config.json"
 

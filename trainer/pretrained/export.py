@@ -15,12 +15,14 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from trainer.data.tokenizers import Tokenizer
+from trainer.data.tokenizers.exporting import exported_files
 from trainer.errors import UserError
 from trainer.models.architecture import Architecture
 from trainer.parallel.sharding import Rules
+from trainer.pretrained import generation_settings
 from trainer.pretrained.adapters import ADAPTERS
 from trainer.pretrained.card import model_card
-from trainer.pretrained.source import FORMAT, Source
+from trainer.pretrained.source import FORMAT, Checkpoint, Source
 from trainer.pretrained.weights import Reader
 
 CHECKSUMS = "SHA256SUMS"
@@ -63,10 +65,16 @@ class Export:
     dtype: str
 
     def write(self, tensors: Tensors, folder: Path, file_bytes: int, title: str) -> None:
+        settings = self.source.generation_settings()
+        if isinstance(self.source, Checkpoint):
+            settings = settings.ending_with(self.tokenizer.eos_id)
         converted = ((name, self._converted(name, array)) for name, array in tensors)
         _write_weights(converted, folder, file_bytes)
-        _write_json(folder / "config.json", self._config())
-        self.tokenizer.save(folder)
+        _write_json(folder / "config.json", self._config() | settings.config)
+        if settings.generation_config is not None:
+            _write_json(folder / generation_settings.FILE, settings.generation_config)
+        for name, content in exported_files(self.tokenizer, self.source.model.family).items():
+            (folder / name).write_bytes(content)
         card = model_card(title, self.source, self.architecture.parameters, self.dtype)
         (folder / "README.md").write_bytes(card.encode())
         sums = [f"{_sha256(file)}  {file.name}\n" for file in sorted(folder.iterdir())]

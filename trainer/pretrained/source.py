@@ -1,7 +1,10 @@
 """What a MODEL names: a checkpoint of a run, or a Hugging Face model. Nothing here needs JAX."""
 
+import contextlib
 import dataclasses
 from typing import Any
+
+import click
 
 from trainer import storage
 from trainer.data.config import TOKENIZER_FILES
@@ -9,6 +12,7 @@ from trainer.errors import UserError
 from trainer.models.config import ModelConfig
 from trainer.pretrained.adapters import ADAPTERS
 from trainer.pretrained.folder import Folder, read_json
+from trainer.pretrained.generation_settings import GenerationSettings
 from trainer.runs import Run
 from trainer.schema import validate
 
@@ -28,6 +32,17 @@ class Checkpoint:
     def tokenizer(self) -> str | None:
         return str(self.run.tokenizer_folder)
 
+    def generation_settings(self) -> GenerationSettings:
+        origin = self.run.job().init_from
+        if (stored := GenerationSettings.of_run(self.run)) or not origin:
+            return stored or GenerationSettings()
+        # A run of format 1 kept none, but the model that it started from may still be there.
+        with contextlib.suppress(UserError):
+            if (published := _published(origin)).model.vocab_size == self.model.vocab_size:
+                return published.generation_settings()
+        click.echo(f"{self.name} has no record of the end tokens of {origin}.", err=True)
+        return GenerationSettings()
+
 
 @dataclasses.dataclass(frozen=True)
 class Published:
@@ -39,6 +54,9 @@ class Published:
 
     def tokenizer(self) -> str | None:
         return self.name if self.folder.first(TOKENIZER_FILES) else None
+
+    def generation_settings(self) -> GenerationSettings:
+        return GenerationSettings.published(self.folder, self.config)
 
 
 Source = Checkpoint | Published
@@ -60,9 +78,16 @@ def open_source(name: str, step: int | None = None) -> Source:
 
 
 def _checkpoint(name: str, run: Run, step: int | None) -> Checkpoint:
-    job = run.job()
+    steps, job = run.checkpoints(), run.job()
+    if not steps:
+        raise UserError(f"The run {run.folder} has no complete checkpoint yet. Let it save one.")
+    if step is not None and step not in steps:
+        raise UserError(
+            f"The run {run.folder} has no checkpoint of step {step}. "
+            f"Choose from: {', '.join(map(str, steps))}."
+        )
     task = job.model_dump(include=set(TASK_KEYS), exclude_none=True)
-    return Checkpoint(name, job.model, task, run, run.find_checkpoint(step))
+    return Checkpoint(name, job.model, task, run, step or steps[-1])
 
 
 def _published(name: str) -> Published:

@@ -4,16 +4,16 @@ import tempfile
 from typing import Any
 
 import jax
+from etils import epath
 
 from trainer import storage
 from trainer.config import ProfileConfig
-from trainer.runs import Run
 
 
 class Profiler:
-    def __init__(self, config: ProfileConfig, run: Run) -> None:
+    def __init__(self, config: ProfileConfig, folder: epath.Path) -> None:
         self._steps = range(config.start, config.start + config.steps) if config.start else range(0)
-        self._run = run
+        self._folder = folder
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def before_step(self, step: int, state: Any) -> None:
@@ -30,8 +30,7 @@ class Profiler:
         if self._scratch:
             jax.profiler.stop_trace()
             with self._scratch as name:
-                traced = storage.path(name)
+                traced = epath.Path(name)
                 for file in storage.sizes(traced):
-                    content = (traced / file).read_bytes()
-                    storage.write(self._run.folder / "profile" / file, content, self._run.guard)
+                    storage.write(self._folder / file, (traced / file).read_bytes())
             self._scratch = None

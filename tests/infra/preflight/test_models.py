@@ -69,7 +69,7 @@ def test_the_trainer_reads_one_copy_of_what_it_needs_under_the_hubs_id(bucket, h
 
 def test_a_tokenizer_comes_alone_and_its_weights_later_at_the_same_revision(bucket, hub):
     copy(job=job(tokenizer=NAME))
-    assert copied(bucket, hub) == TOKENIZER
+    assert copied(bucket, hub) == TOKENIZER | {"config.json": NEEDED["config.json"]}
     hub.publish(NAME, NEEDED | {"config.json": b"{}"})
     copy(sample={"model": NAME, "prompt": "A"})
     assert copied(bucket, hub) == NEEDED

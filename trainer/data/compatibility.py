@@ -1,0 +1,54 @@
+"""Whether a prepared data set holds what the job's tokenizer would have made of the same text."""
+
+from collections.abc import Iterator
+
+from trainer.data.store import Store
+from trainer.data.tokenizers import Tokenizer
+from trainer.errors import UserError
+
+
+def require_same_ids(store: Store, tokenizer: Tokenizer, name: str) -> None:
+    """Refuses data in which an id stands for another token. `name` is the job's tokenizer."""
+    if not (made := store.description):
+        return
+    fingerprints = {tokenizer.fingerprint}
+    if "added_tokens" not in made and (earlier := tokenizer.origin.format_1_fingerprint):
+        fingerprints.add(earlier)
+    ours, theirs = tokenizer.added_tokens(), _added_tokens(store)
+    clashes = [
+        f", in which id {number} is {token}"
+        for number, token in theirs.items()
+        if ours.get(number, token) != token and number <= made["largest_id"]
+    ]
+    if made["tokenizer_fingerprint"] not in fingerprints or clashes:
+        raise UserError(
+            f"{store.name} was made with another tokenizer ({made['tokenizer']}"
+            f"{''.join(clashes[:1])}) than the job's ({name}). Set tokenizer to that one, or "
+            "prepare the data again."
+        )
+
+
+def differences(store: Store, tokenizer: Tokenizer, joins_pairs: bool) -> Iterator[str]:
+    """What preparing it again would change, although it can be used as it is."""
+    made, start = store.description, list(tokenizer.start_ids)
+    if store.kind == "text" and len(start) <= store.token_count:
+        if store.tokens(0, len(start)).tolist() != start:
+            yield "Its documents lack the tokenizer's start token. Prepare it again."
+        elif made.get("end_id", tokenizer.eos_id) != tokenizer.eos_id:
+            yield (
+                f"Its documents end with id {made['end_id']}, and the tokenizer's end token is "
+                f"{tokenizer.eos_id}. Prepare it again."
+            )
+    if store.kind == "pairs" and made.get("joined_pairs", False) != joins_pairs:
+        flag, fault = ("join-pairs", "gains") if joins_pairs else ("no-join-pairs", "lacks")
+        yield f"For this model, each target {fault} a leading space. Prepare it with --{flag}."
+    if "added_tokens" in made:
+        if new := tokenizer.added_tokens().keys() - _added_tokens(store).keys():
+            token = tokenizer.added_tokens()[min(new)]
+            yield f"Its tokenizer lacked {token}. Prepare it again if the text holds that token."
+    elif made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
+        yield "It was made without the tokenizer's settings and added tokens. Prepare it again."
+
+
+def _added_tokens(store: Store) -> dict[int, str]:
+    return {int(key): token for key, token in store.description.get("added_tokens", {}).items()}
