@@ -14,7 +14,8 @@ CONDA := micromamba create --yes --quiet --override-channels --channel conda-for
 PYTEST := "$(BIN)/pytest" --numprocesses 2 --dist worksteal
 # The images' Python, and for each image an environment with exactly its packages.
 IMAGE_PYTHON := .tools/python/bin/python
-RUNTIMES := $(foreach pins,tpu-v3 tpu cuda,.tools/runtimes/$(pins)/installed)
+# WITHOUT_LIBTPU=1 is for a package index that forbids libtpu. The tests that need it then skip.
+RUNTIMES := $(foreach pins,$(if $(WITHOUT_LIBTPU),,tpu-v3 tpu) cuda,.tools/runtimes/$(pins)/installed)
 # Exports are also read with the last transformers 4, over .venv's other packages.
 TRANSFORMERS_4 := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 ON_CURRENT := VENV=.tools/current PYTHON=$(IMAGE_PYTHON) VENV_FLAGS=--system-site-packages
@@ -72,7 +73,7 @@ $(VENV)/installed: requirements/base.txt pyproject.toml | $(VENV)/bin/uv
 # PyTorch goes through pip, whose configuration may offer a build without CUDA's gigabytes.
 # Of megatron-core, the tests load one file.
 $(VENV)/installed-dev: requirements/dev.txt $(VENV)/installed
-	$(INSTALL) -r requirements/dev.txt
+	$(if $(WITHOUT_LIBTPU),grep -v ^libtpu,cat) requirements/dev.txt | $(INSTALL) -r -
 	"$(BIN)/python" -m pip install --quiet -c requirements/dev.txt torch==2.13.0
 	$(INSTALL) --no-deps megatron-core==0.16.1
 	touch $@

@@ -10,6 +10,8 @@ from trainer import hardware
 
 
 def python_with(pins):
+    if pins.startswith("tpu") and os.environ.get("WITHOUT_LIBTPU"):
+        pytest.skip("needs libtpu")
     folder = ROOT / ".tools/runtimes" / pins
     if not (folder / "installed").exists():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs `make runtimes`")
