@@ -4,11 +4,14 @@ Writes are atomic, nothing is cached, and a bucket that is briefly away is waite
 """
 
 import base64
+import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import fsspec.config
@@ -18,6 +21,9 @@ from etils import epath
 from trainer.errors import UserError
 
 PATIENCE_SECONDS = 300
+
+# Called just before a change. It raises if this process may no longer make one.
+Guard = Callable[[], None]
 
 # Orbax and gcsfs would ask a gRPC service whether a bucket is zonal, which none of ours is.
 os.environ.setdefault("TENSORSTORE_GCS_BACKEND", "gcs")
@@ -33,7 +39,9 @@ def path(name: str | os.PathLike[str]) -> epath.Path:
         return epath.Path(text)
     if "://" in text:
         raise UserError(f"{text} is neither a local path nor a gs:// one.")
-    return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    local = os.path.abspath(os.path.expanduser(text))
+    # epath takes /hf/x for hf://x, and so on. With a second slash it stays a local path.
+    return epath.Path(re.sub(r"^/(?=(gs|s3|az|hf)(/|$))", "//", local))
 
 
 def in_bucket(file: epath.Path) -> bool:
@@ -57,10 +65,12 @@ def read(file: epath.Path) -> bytes | None:
         return None
 
 
-def write(file: epath.Path, content: bytes) -> None:
+def write(file: epath.Path, content: bytes, guard: Guard | None = None) -> None:
     if in_bucket(file):
-        blob(file).upload_from_string(content, retry=retry())
+        _upload(blob(file), content, guard)
         return
+    if guard:
+        guard()
     os.makedirs(file.parent, exist_ok=True)
     partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     try:
@@ -73,18 +83,20 @@ def write(file: epath.Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def extend(file: epath.Path, content: bytes) -> None:
+def extend(file: epath.Path, content: bytes, guard: Guard | None = None) -> None:
     """Write `content`, which begins with what the file holds, for a reader that keeps it open."""
     if in_bucket(file):
-        write(file, content)
+        write(file, content, guard)
         return
+    if guard:
+        guard()
     os.makedirs(file.parent, exist_ok=True)
     with open(file, "ab") as stream:
         stream.write(content[stream.tell() :])
 
 
-def write_json(file: epath.Path, value: Any) -> None:
-    write(file, json.dumps(value, indent=1).encode() + b"\n")
+def write_json(file: epath.Path, value: Any, guard: Guard | None = None) -> None:
+    write(file, json.dumps(value, indent=1).encode() + b"\n", guard)
 
 
 def sizes(folder: epath.Path) -> dict[str, int]:
@@ -104,6 +116,15 @@ def children(folder: epath.Path) -> list[str]:
     return sorted({name.removeprefix(prefix).rstrip("/") for name in names} - {""})
 
 
+def children_holding(folder: epath.Path, file: str, skip: str) -> list[str]:
+    """The subfolders that hold `file`. What lies in their folder `skip` is never listed."""
+    if not in_bucket(folder):
+        return [name for name in children(folder) if os.path.isfile(f"{folder}/{name}/{file}")]
+    prefix, listing = _list(folder, delimiter=f"/{skip}/")
+    names = (item.name.removeprefix(prefix).partition("/") for item in listing)
+    return [child for child, _, rest in names if rest == file]
+
+
 def checksums(folder: epath.Path, names: list[str]) -> dict[str, str]:
     """CRC-32C of files below `folder`. A bucket knows them, so nothing is downloaded."""
     if in_bucket(folder):
@@ -119,20 +140,22 @@ def checksums(folder: epath.Path, names: list[str]) -> dict[str, str]:
     return sums
 
 
-def remove(target: epath.Path) -> None:
+def remove(target: epath.Path, guard: Guard | None = None) -> None:
     """Delete a file, or a folder with all that it holds. A missing one is no error."""
-    if not in_bucket(target):
-        if os.path.isdir(target):
-            shutil.rmtree(target)
-        else:
-            target.unlink(missing_ok=True)
-        return
-    item = blob(target)
-    doomed = [item, *_blobs(target).values()]
-    item.bucket.delete_blobs(doomed, on_error=lambda missing: None, retry=retry())
+    items = [blob(target), *_blobs(target).values()] if in_bucket(target) else []
+    if guard:
+        guard()
+    if items:
+        items[0].bucket.delete_blobs(items, on_error=lambda missing: None, retry=retry())
+    elif os.path.isdir(target) and not os.path.islink(target):
+        shutil.rmtree(target)
+    else:
+        target.unlink(missing_ok=True)
 
 
-def move(folder: epath.Path, destination: epath.Path) -> None:
+def move(folder: epath.Path, destination: epath.Path, guard: Guard | None = None) -> None:
+    if guard:
+        guard()
     if not in_bucket(folder):
         os.makedirs(destination.parent, exist_ok=True)
         os.rename(folder, destination)
@@ -140,13 +163,29 @@ def move(folder: epath.Path, destination: epath.Path) -> None:
     for name, item in _blobs(folder).items():
         if name[-1:] not in "/":
             item.bucket.copy_blob(item, item.bucket, blob(destination / name).name, retry=retry())
-    remove(folder)
+    remove(folder, guard)
 
 
 def retry() -> Any:
     from google.cloud.storage.retry import DEFAULT_RETRY
 
     return DEFAULT_RETRY.with_delay(maximum=8).with_timeout(PATIENCE_SECONDS)
+
+
+def _upload(item: Any, content: bytes, guard: Guard | None) -> None:
+    """A guarded write, however long it is delayed, replaces only what was there before `guard`."""
+    from google.api_core.exceptions import PreconditionFailed
+
+    if guard is None:
+        item.upload_from_string(content, retry=retry())
+        return
+    while True:
+        before = item.bucket.get_blob(item.name, retry=retry())
+        guard()
+        with contextlib.suppress(PreconditionFailed):  # another's write, or our own lost answer
+            generation = before.generation if before else 0
+            item.upload_from_string(content, if_generation_match=generation, retry=retry())
+            return
 
 
 def _blobs(folder: epath.Path) -> dict[str, Any]:

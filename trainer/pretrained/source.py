@@ -78,16 +78,9 @@ def open_source(name: str, step: int | None = None) -> Source:
 
 
 def _checkpoint(name: str, run: Run, step: int | None) -> Checkpoint:
-    steps, job = run.checkpoints(), run.job()
-    if not steps:
-        raise UserError(f"The run {run.folder} has no complete checkpoint yet. Let it save one.")
-    if step is not None and step not in steps:
-        raise UserError(
-            f"The run {run.folder} has no checkpoint of step {step}. "
-            f"Choose from: {', '.join(map(str, steps))}."
-        )
+    job = run.job()
     task = job.model_dump(include=set(TASK_KEYS), exclude_none=True)
-    return Checkpoint(name, job.model, task, run, step or steps[-1])
+    return Checkpoint(name, job.model, task, run, run.find_checkpoint(step))
 
 
 def _published(name: str) -> Published:

@@ -9,10 +9,9 @@ from trainer.parallel.cluster import Cluster
 from trainer.parallel.watchdog import Watchdog
 from trainer.pretrained.importing import Importer
 from trainer.pretrained.source import Checkpoint, Source, open_source
-from trainer.training import checkpoints
-from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.progress import say
 from trainer.training.step import Program
+from trainer.training.stored_weights import StoredWeights
 
 # Gives the weights that are named, in stored order, with the types and shardings asked for.
 Reader = Callable[[Mapping[str, jax.ShapeDtypeStruct]], Weights]
@@ -46,12 +45,9 @@ def describe(source: Source) -> str:
 
 
 def weight_reader(source: Source, architecture: Architecture, cluster: Cluster) -> Reader:
-    """Refuses damaged weights, or those of another architecture, before any is read."""
+    """Refuses damaged files, or weights of another architecture, before any is read."""
     if isinstance(source, Checkpoint):
-        store = CheckpointStore(source.run, cluster)
-        store.require_sound(source.step)
-        folder = store.arrays_folder(source.step)
-        return lambda wanted: checkpoints.restore(folder, {"weights": dict(wanted)})["weights"]
+        return StoredWeights(source.run, source.step, cluster).read
     importer = Importer(source, architecture)
     if importer.absent and cluster.is_leader:
         say(f"{source.name} has no {', '.join(importer.absent)}, so those are untrained.")

@@ -1,18 +1,18 @@
 """Sharded arrays to and from a checkpoint, through Orbax."""
 
-import hashlib
-import json
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from orbax.checkpoint.path import atomicity
 
+from trainer import storage
 from trainer.parallel.watchdog import Watchdog
+from trainer.training.orbax_paths import LiteralPath
+from trainer.training.stored_arrays import INDEX, StoredArrays
 
 
 def restore(folder: epath.Path, abstract: Any) -> Any:
@@ -21,13 +21,16 @@ def restore(folder: epath.Path, abstract: Any) -> Any:
     on_devices = jax.tree.map(
         lambda x: x.update(sharding=x.sharding.with_memory_kind("device")), abstract
     )
-    arguments = ocp.args.PyTreeRestore(
-        on_devices,
-        restore_args=ocp.checkpoint_utils.construct_restore_args(on_devices),
-        partial_restore=True,
-    )
-    with ocp.Checkpointer(_handler(), temporary_path_class=_COMMIT) as checkpointer:
-        restored = checkpointer.restore(folder, args=arguments)
+    if INDEX in storage.children(folder):
+        arguments = ocp.args.PyTreeRestore(
+            on_devices,
+            restore_args=ocp.checkpoint_utils.construct_restore_args(on_devices),
+            partial_restore=True,
+        )
+        with ocp.Checkpointer(_handler(), temporary_path_class=_COMMIT) as checkpointer:
+            restored = checkpointer.restore(LiteralPath(folder), args=arguments)
+    else:
+        restored = StoredArrays.without_index(folder).restore(on_devices)
     return jax.device_put(restored, jax.tree.map(lambda x: x.sharding, abstract))
 
 
@@ -52,7 +55,7 @@ class Saver:
                 self._watchdog.fail_with(error, doing)
 
         try:
-            self._checkpointer.save(folder, args=ocp.args.PyTreeSave(state))
+            self._checkpointer.save(LiteralPath(folder), args=ocp.args.PyTreeSave(state))
         except Exception as error:
             self._watchdog.fail_with(error, doing)
         self._finishing = threading.Thread(target=finish, daemon=True)
@@ -61,25 +64,6 @@ class Saver:
     def wait(self) -> None:
         if self._finishing:
             self._finishing.join()
-
-
-def digest_arrays(arrays: Any) -> tuple[jax.Array, jax.Array]:
-    """Whether all is finite, and a hash of each array that does not depend on its sharding."""
-
-    def hash_of(array: jax.Array) -> jax.Array:
-        mixed = jax.lax.bitcast_convert_type(array, jnp.uint32)
-        for axis in range(array.ndim):
-            mixed += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-            mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)
-        return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
-
-    leaves = jax.tree.leaves(arrays)
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
-    return finite, jnp.stack([hash_of(leaf) for leaf in leaves])
-
-
-def fingerprint(hashes: jax.Array) -> str:
-    return hashlib.sha256(json.dumps(hashes.tolist()).encode()).hexdigest()[:16]
 
 
 # On a disk as in a bucket, rather than a rename, so that a copy in either direction is valid.

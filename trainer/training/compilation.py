@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from trainer import storage
 from trainer.config import Job
 from trainer.parallel.cluster import Cluster
-from trainer.training.checkpoints import digest_arrays
+from trainer.training import fingerprints
 from trainer.training.loop import Compiled
 from trainer.training.progress import say
 from trainer.training.state import State
@@ -24,6 +25,8 @@ def use_cache(job: Job, cluster: Cluster) -> None:
     given = job.compilation_cache or jax.config.values["jax_compilation_cache_dir"]
     folder = os.fspath(given or home / "meshpod/jax")
     remote = "://" in folder
+    if not remote:
+        folder = os.fspath(storage.path(folder))
     if cluster.count > 1:
         # Only the first process writes. If it alone finds a program, it skips the compilation in
         # which the others wait for its share of the autotuning. On CPUs, in JAX 0.12, the
@@ -68,7 +71,7 @@ def compile_all(program: Program, validates: bool) -> Compiled:
 
     def digest(state: State) -> Any:
         on_devices = jax.device_put(state, program.states.shardings(offloaded=False))
-        return digest_arrays([on_devices["weights"], on_devices["optimizer"]])
+        return fingerprints.digest(on_devices)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         train_step = pool.submit(program.compile, program.lower_train_step())

@@ -12,6 +12,7 @@ _MAY_CHANGE = ("dropout", "attention_dropout")
 
 def existing_description(run: runs.Run) -> dict[str, Any] | None:
     """The run in the folder, if it has anything to lose. A folder of other files is refused."""
+    run.require_usable_path()
     description = run.description()
     if description is None:
         # A leading dot also covers the remains of a run.json whose writer was killed.
@@ -22,7 +23,7 @@ def existing_description(run: runs.Run) -> dict[str, Any] | None:
                 "Choose a new or empty folder as output."
             )
         return None
-    has_trained = run.begun_checkpoints() or run.status().get("step")
+    has_trained = run.status().get("step") or run.begun_checkpoints()
     return description if has_trained else None
 
 

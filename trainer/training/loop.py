@@ -3,22 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from trainer.data.feed import Data
+from trainer.models.architecture import Batch
 from trainer.parallel.cluster import Cluster
 from trainer.parallel.watchdog import Watchdog
-from trainer.training import checkpoints
 from trainer.training.batches import batches
-from trainer.training.checkpoint_store import CheckpointStore
-from trainer.training.lease import Lease
 from trainer.training.profiling import Profiler
 from trainer.training.progress import say
 from trainer.training.reporter import Reporter
 from trainer.training.requests import Request, Requests
+from trainer.training.saving import Saving
 from trainer.training.state import State
 from trainer.training.step import Metrics, Program
 from trainer.training.validation import evaluate
@@ -26,6 +26,10 @@ from trainer.training.validation import evaluate
 
 class Diverged(Exception):
     """Every process raises it at the same step."""
+
+    def __init__(self, cause: str, fix: str = "Lower optimizer.learning_rate") -> None:
+        super().__init__(cause)
+        self.fix = fix
 
 
 class _Interrupted(Exception):
@@ -36,7 +40,7 @@ class _Interrupted(Exception):
 class Compiled:
     train_step: Callable[..., tuple[State, Metrics]]
     eval_step: Callable[..., Any] | None
-    digest: Callable[[State], tuple[jax.Array, jax.Array]]
+    digest: Callable[[State], tuple[jax.Array, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +50,23 @@ class Loop:
     data: Data
     cluster: Cluster
     watchdog: Watchdog
-    store: CheckpointStore
-    saver: checkpoints.Saver
+    saving: Saving
     reporter: Reporter
     profiler: Profiler
-    lease: Lease | None  # the leader's
 
     def run(self, state: State, start: int) -> int:
         """Train on from step `start`. Returns the step at which it saved and ended."""
+        try:
+            step = self._train(state, start)
+        except Diverged:
+            self.saving.judge(finite=False, trains=False)
+            self.saving.wait()
+            raise
+        self.watchdog.expect(f"saving step {step}")
+        self.saving.wait()
+        return step
+
+    def _train(self, state: State, start: int) -> int:
         job, size = self.program.job, self.program.layout.batch
         last = job.total_steps(size)
         requests = Requests(self.program)
@@ -63,7 +76,8 @@ class Loop:
             for step in range(start + 1, last + 1):
                 self.watchdog.expect(f"step {step}")
                 self.profiler.before_step(step, state)
-                state, metrics = self.compiled.train_step(state, next(feed), requests.current())
+                batch = next(feed)
+                state, metrics = self.compiled.train_step(state, batch, requests.current())
                 # One step late, so that the devices always have the next step in hand.
                 request = self._read(step - 1, unread) if unread else Request.NONE
                 unread = metrics
@@ -72,17 +86,27 @@ class Loop:
                 validate = job.eval.every and (step == last or _due(step, job.eval.every))
                 if save or request or (validate and self.compiled.eval_step):
                     request, unread = max(request, self._read(step, metrics)), None
-                    if self._pause(step, state, requests, request, save, bool(validate)):
+                    if step == last and not state["updates"]:
+                        raise Diverged(
+                            f"None of the {last} steps changed the weights, because every "
+                            "gradient overflowed float16.",
+                            "Raise steps, so that the loss scale can settle",
+                        )
+                    if self._pause(step, state, batch, requests, request, save, bool(validate)):
                         break
-        self.watchdog.expect(f"saving step {step}")
-        self.saver.wait()
-        return step
+
+        # No step follows the last save, so try one and drop its result. A run is finished only
+        # if one succeeds, which in float16 may take a lower loss scale.
+        while True:
+            self.watchdog.expect(f"checking the weights of step {step}")
+            state, metrics = self.compiled.train_step(state, batch, requests.current())
+            trains = _made_update(metrics, f"after step {step}")
+            if trains or step < last:
+                self.saving.judge(finite=True, trains=trains)
+                return step
 
     def _read(self, step: int, metrics: Metrics) -> Request:
-        if not metrics["healthy"]:
-            raise Diverged(
-                f"The loss or its gradient is not finite at step {step} (loss {metrics['loss']})."
-            )
+        self.saving.judge(finite=True, trains=_made_update(metrics, f"at step {step}"))
         self.reporter.step(step, metrics)
         return Request(int(metrics["request"]))
 
@@ -90,6 +114,7 @@ class Loop:
         self,
         step: int,
         state: State,
+        batch: Batch,
         requests: Requests,
         request: Request,
         save: bool,
@@ -102,13 +127,22 @@ class Loop:
             self._save(step, state)
             requests.saved()
 
+        @functools.cache
+        def save_during_validation() -> None:
+            """The next step is far off, so a forward pass vouches for the weights."""
+            assert self.compiled.eval_step
+            for sums in jax.device_get(self.compiled.eval_step(state["weights"], batch)).values():
+                _require_finite(sums[0], f"The loss after step {step}")
+            save_once()
+            self.saving.judge(finite=True)
+
         def between_batches() -> None:
             nonlocal request
             request = max(request, requests.agreed())
             if request == Request.STOP:
                 raise _Interrupted
             if request == Request.SAVE:
-                save_once()
+                save_during_validation()
 
         if validate and request != Request.STOP:
             self._validate(step, state, between_batches)
@@ -139,29 +173,32 @@ class Loop:
                 between_batches=between_batches,
             )
         if result:
+            _require_finite(result["loss"], f"The validation loss after step {step}")
             self.reporter.validation(step, result)
         elif self.cluster.is_leader:
             say(f"step {step}: validation cut short; `trainer eval` runs one on a checkpoint")
 
     def _save(self, step: int, state: State) -> None:
-        def commit() -> None:
-            files = self.store.list_files(step)
-            if self.lease:
-                self.reporter.flush()  # so that a resumed run has no gap in its metrics
-                self.lease.confirm()
-                config, fingerprint = self.program.job.checkpoint, checkpoints.fingerprint(hashes)
-                self.store.commit(step, config, fingerprint=fingerprint, files=files)
-                self.reporter.checkpoint(step)
-
         self.watchdog.expect(f"saving step {step}")
         with self.reporter.pause(step, "checkpoint"):
-            self.saver.wait()
+            self.saving.wait()
             stored = self.program.states.to_stored(state)
             finite, hashes = self.compiled.digest(stored)
             if not finite:
                 raise Diverged(f"The weights are not finite after step {step}.")
-            self.cluster.from_leader("save", lambda: self.store.mark_disposable(step))
-            self.saver.save(self.store.arrays_folder(step), stored, then=commit)
+            self.saving.begin(step, stored, hashes)
+
+
+def _made_update(metrics: Metrics, when: str) -> bool:
+    """False for a step that float16 skipped. Raises for one that leaves no way on."""
+    if not metrics["healthy"]:
+        raise Diverged(f"The loss or its gradient is not finite {when} (loss {metrics['loss']}).")
+    return "loss_scale" not in metrics or math.isfinite(metrics["gradient_norm"])
+
+
+def _require_finite(value: float, what: str) -> None:
+    if not math.isfinite(value):
+        raise Diverged(f"{what} is not finite.")
 
 
 def _due(step: int, *periods: int | None) -> bool:

@@ -34,7 +34,7 @@ class MetricsWriter:
             "checkpoint": step or None,
             "validation_batches": 0,
         }
-        self._flushing, self._closed = threading.Lock(), threading.Event()
+        self._flushing, self._closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._flush_often, daemon=True).start()
 
     def record(self, event: str, step: int, **values: Any) -> None:
@@ -53,7 +53,8 @@ class MetricsWriter:
         """Write what is new. A failure is only reported: metrics are not worth a run."""
         with self._flushing:
             try:
-                storage.write_json(self._run.status_file, self._status | {"updated": time.time()})
+                status = self._status | {"updated": time.time()}
+                storage.write_json(self._run.status_file, status, self._run.guard)
                 self._write_events()
             except Exception as error:
                 say(f"Could not write the metrics to {self._run.folder}: {error}")
@@ -64,9 +65,9 @@ class MetricsWriter:
             return
         name = f"{self._file_number:06}"
         lines = "".join(json.dumps(event) + "\n" for event in events)
-        storage.write(self._run.metrics_folder / f"{name}.jsonl", lines.encode())
+        storage.write(self._run.metrics_folder / f"{name}.jsonl", lines.encode(), self._run.guard)
         board = self._run.folder / "tensorboard" / f"events.out.tfevents.{name}"
-        storage.extend(board, tensorboard.records(events))
+        storage.extend(board, tensorboard.records(events), self._run.guard)
         self._written = len(events)
         if len(events) >= _EVENTS_PER_FILE:
             del self._events[: len(events)]
@@ -74,7 +75,9 @@ class MetricsWriter:
 
     def _flush_often(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
-            self.flush()
+            with self._flushing:
+                if not self._closed.is_set():  # after which the lease may have been released
+                    self.flush()
 
 
 def _json(values: dict[str, Any]) -> dict[str, Any]:

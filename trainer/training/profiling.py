@@ -4,16 +4,16 @@ import tempfile
 from typing import Any
 
 import jax
-from etils import epath
 
 from trainer import storage
 from trainer.config import ProfileConfig
+from trainer.runs import Run
 
 
 class Profiler:
-    def __init__(self, config: ProfileConfig, folder: epath.Path) -> None:
+    def __init__(self, config: ProfileConfig, run: Run) -> None:
         self._steps = range(config.start, config.start + config.steps) if config.start else range(0)
-        self._folder = folder
+        self._run = run
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def before_step(self, step: int, state: Any) -> None:
@@ -30,7 +30,8 @@ class Profiler:
         if self._scratch:
             jax.profiler.stop_trace()
             with self._scratch as name:
-                traced = epath.Path(name)
+                traced = storage.path(name)
                 for file in storage.sizes(traced):
-                    storage.write(self._folder / file, (traced / file).read_bytes())
+                    content = (traced / file).read_bytes()
+                    storage.write(self._run.folder / "profile" / file, content, self._run.guard)
             self._scratch = None

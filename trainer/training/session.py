@@ -7,7 +7,7 @@ import jax
 import psutil
 
 from trainer import runs, storage
-from trainer.config import Job, load_job
+from trainer.config import Job
 from trainer.data import feed
 from trainer.data.tokenizers import Tokenizer
 from trainer.errors import Exit
@@ -18,14 +18,16 @@ from trainer.parallel.placement import Placement
 from trainer.parallel.watchdog import Watchdog
 from trainer.pretrained.weights import initial_weights
 from trainer.resolve import resolve
-from trainer.training import checkpoints, compilation, identity, lease
+from trainer.training import checkpoints, compilation, fingerprints, identity, lease
 from trainer.training.checkpoint_store import CheckpointStore
-from trainer.training.loop import Diverged, Loop
+from trainer.training.loop import Compiled, Diverged, Loop
 from trainer.training.profiling import Profiler
 from trainer.training.progress import say
 from trainer.training.reporter import LeaderReporter, Reporter
+from trainer.training.saving import Saving
 from trainer.training.state import State
 from trainer.training.step import Program
+from trainer.training.stored_arrays import Damaged
 
 
 def train(job: Job, output: str, placement: Placement, writer: str | None) -> Exit:
@@ -45,9 +47,13 @@ class _Session:
         watchdog.on_failure = lambda cause: self._end("failed", cause)
 
     def train(self, job: Job, writer: str | None) -> Exit:
-        stored = self.cluster.from_leader("start", lambda: identity.existing_description(self.run))
-        program, tokenizer = self._plan(job, stored)
-        data = self._claim(program, tokenizer, stored, writer)
+        # Planned before the lease too, so that a mistake neither writes nor waits.
+        seen = self._stored()
+        program, tokenizer = self._plan(job, seen)
+        self.cluster.from_leader("start", lambda: self._take_lease(writer))
+        if (stored := self._stored()) != seen:  # another writer came in between
+            program, tokenizer = self._plan(job, stored)
+        data = self._open_data(program, tokenizer, stored)
 
         steps = program.job.total_steps(program.layout.batch)
         start = self.store.newest_sound() or 0
@@ -62,12 +68,17 @@ class _Session:
             f"{program.architecture.parameters:,} parameters on {program.accelerator.name}: "
             f"{program.layout.describe()}, {program.context.kernel} attention."
         )
-        loop = self._build_loop(program, data, start)
+        self.watchdog.expect("compilation")
+        validates = bool(job.eval.every) and data.validation is not None
+        compiled = compilation.compile_all(program, validates)
+        self.cluster.gather("start")
+        start, resumed = self._restore(program, compiled, start)
+        self.cluster.from_leader("start", lambda: self.store.clear_after(start))
+        loop = self._build_loop(program, compiled, data, start)
         try:
-            reached = loop.run(self._initial_state(program, start), start)
+            reached = loop.run(resumed or self._new_state(program), start)
         except Diverged as error:
-            loop.saver.wait()
-            cause = f"{error} No checkpoint was displaced. Lower optimizer.learning_rate."
+            cause = _diverged(error, loop.saving.newest, job)
             self._end("diverged", cause)
             self._say(f"Error: {cause}")
             return Exit.DIVERGED
@@ -81,7 +92,7 @@ class _Session:
 
     def _plan(self, job: Job, stored: dict[str, Any] | None) -> tuple[Program, Tokenizer]:
         """Every check that needs no writing."""
-        earlier = stored and load_job(stored["job"])
+        earlier = stored and self.run.job()
         if stored and earlier and job.batch_per_device == earlier.batch_per_device is not None:
             rows = stored["batch"]  # on more or fewer devices, the run keeps its batch
         else:
@@ -96,23 +107,25 @@ class _Session:
         self.cluster.from_leader("start", lambda: feed.check_inputs(job))
         return Program(job, layout, accelerator, jax.devices()), tokenizer
 
-    def _claim(
-        self,
-        program: Program,
-        tokenizer: Tokenizer,
-        stored: dict[str, Any] | None,
-        writer: str | None,
-    ) -> feed.Data:
-        """Become the folder's one writer, and open the data."""
+    def _stored(self) -> dict[str, Any] | None:
+        return self.cluster.from_leader("start", lambda: identity.existing_description(self.run))
 
-        def claim() -> None:
-            self.lease = lease.acquire(self.run.folder, writer, self.watchdog.fail_with)
+    def _take_lease(self, writer: str | None) -> None:
+        self.lease = lease.acquire(self.run.folder, writer, self.watchdog.fail_with)
+        self.run.guard = self.lease.confirm
+
+    def _open_data(
+        self, program: Program, tokenizer: Tokenizer, stored: dict[str, Any] | None
+    ) -> feed.Data:
+        job = program.job.replace({"output": str(self.run.folder)})  # no `~` or `..` is left in it
+
+        def prepare() -> None:
             if not stored:  # before the data's cache, so that the folder is known to be a run's
                 self._describe(program, tokenizer, None)
-            feed.prepare_data(program.job, tokenizer)
+            feed.prepare_data(job, tokenizer)
 
-        self.cluster.from_leader("start", claim)
-        data = feed.open_data(program.job, tokenizer, batch=program.layout.batch)
+        self.cluster.from_leader("start", prepare)
+        data = feed.open_data(job, tokenizer, batch=program.layout.batch)
         if stored:
             identity.require_same(self.run, stored, {"data": data.identity})
         return data
@@ -125,50 +138,62 @@ class _Session:
             "tokenizer": tokenizer.fingerprint,
             "data": data and data.identity,
         }
-        storage.write_json(self.run.description_file, description)
+        storage.write_json(self.run.description_file, description, self.run.guard)
         if data is None:
-            storage.remove(self.run.tokenizer_folder)
+            storage.remove(self.run.tokenizer_folder, self.run.guard)
             tokenizer.save(self.run.tokenizer_folder)
 
-    def _build_loop(self, program: Program, data: feed.Data, start: int) -> Loop:
-        job = program.job
-        self.watchdog.expect("compilation")
-        validates = bool(job.eval.every) and data.validation is not None
-        compiled = compilation.compile_all(program, validates)
-        self.cluster.gather("start")
-        if self.cluster.is_leader:
+    def _restore(
+        self, program: Program, compiled: Compiled, start: int
+    ) -> tuple[int, State | None]:
+        """The newest state, from step `start` back, that has the fingerprint it was saved with."""
+        while start:
+            self.watchdog.expect("loading the weights")
+            try:
+                state = self._read_checkpoint(program, compiled, start)
+            except Damaged as error:
+                self.store.reject(start, f"it is damaged, {error}")
+            else:
+                self._say(f"Resuming from step {start}.")
+                return start, program.states.from_stored(state)
+            start = self.store.newest_sound() or 0
+        return 0, None
+
+    def _read_checkpoint(self, program: Program, compiled: Compiled, step: int) -> State:
+        state = checkpoints.restore(self.store.arrays_folder(step), program.states.abstract())
+        found = fingerprints.fingerprint(fingerprints.as_numbers(compiled.digest(state)[1]))
+        if found != self.store.manifest(step)["fingerprint"]:
+            raise Damaged("its arrays do not match its fingerprint")
+        return state
+
+    def _build_loop(
+        self, program: Program, compiled: Compiled, data: feed.Data, start: int
+    ) -> Loop:
+        job, cluster = program.job, self.cluster
+        if cluster.is_leader:
             self.reporter = LeaderReporter(self.run, program, start, self.began)
+        saver = checkpoints.Saver(self.watchdog, job.hang_seconds)
+        saving = Saving(job.checkpoint, self.store, saver, cluster, self.reporter, start)
+        profiler = Profiler(job.profile, self.run)
         return Loop(
-            program,
-            compiled,
-            data,
-            self.cluster,
-            self.watchdog,
-            self.store,
-            checkpoints.Saver(self.watchdog, job.hang_seconds),
-            self.reporter,
-            Profiler(job.profile, self.run.folder / "profile"),
-            self.lease,
+            program, compiled, data, cluster, self.watchdog, saving, self.reporter, profiler
         )
 
-    def _initial_state(self, program: Program, start: int) -> State:
+    def _new_state(self, program: Program) -> State:
         self.watchdog.expect("loading the weights")
         states = program.states
-        if start:
-            self._say(f"Resuming from step {start}.")
-            arrays = self.store.arrays_folder(start)
-            return states.from_stored(checkpoints.restore(arrays, states.abstract()))
         if program.job.init_from:
             return states.from_weights(initial_weights(program, self.cluster, self.watchdog))
         return states.from_stored(states.initializer()(jax.numpy.uint32(program.job.seed)))
 
     def _confirm_finished(self, step: int) -> None:
         """The last attempt may have died between its final checkpoint and saying so."""
+        self.store.clear_after(step)
         status = self.run.status()
         if status.get("state") != "finished":
             finished = {"state": "finished", "step": step, "checkpoint": step, "cause": None}
             status |= {"format": runs.FORMAT, "updated": time.time(), **finished}
-            storage.write_json(self.run.status_file, status)
+            storage.write_json(self.run.status_file, status, self.run.guard)
 
     def _end(self, state: str, cause: str | None = None) -> None:
         self.reporter.close(state, cause)
@@ -178,3 +203,9 @@ class _Session:
     def _say(self, message: str) -> None:
         if self.cluster.is_leader:
             say(message)
+
+
+def _diverged(error: Diverged, newest: int, job: Job) -> str:
+    kept = f"The newest checkpoint is of step {newest}." if newest else "There is no checkpoint."
+    wider = ", or set precision=bfloat16" if job.precision == "float16" else ""
+    return f"{error} {kept} {error.fix}{wider}."

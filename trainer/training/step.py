@@ -130,9 +130,9 @@ class Program:
 
         state = {**state, "step": state["step"] + 1}
         applied, healthy = jnp.bool(True), jnp.isfinite(loss) & jnp.isfinite(norm)
-        if scaled:  # an overflow only means that the scale was too high
+        if scaled:  # a lower scale may cure the gradient's overflow, but never the loss's
             applied = healthy
-            healthy |= state["loss_scale"] > 1
+            healthy |= jnp.isfinite(loss) & (state["loss_scale"] > 1)
             weights, slots = optax.tree.where(applied, (weights, slots), before)
             state = _adjust_loss_scale(state, applied)
         state = {

@@ -2,9 +2,13 @@ import queue
 
 import pytest
 
+from tests.trainer.training.test_checkpoint_store import attempt, begin, resume, save
 from trainer import storage
+from trainer.config import CheckpointConfig
 from trainer.errors import UserError
+from trainer.runs import Run
 from trainer.training import lease
+from trainer.training.metrics_writer import MetricsWriter
 
 
 @pytest.fixture(autouse=True)
@@ -52,3 +56,65 @@ def test_a_lost_lease_can_neither_be_won_back_nor_release_its_successors(cloud, 
     old.release()
     new.confirm()
     new.release()
+
+
+def take_over(folder):
+    if not storage.in_bucket(folder):
+        storage.remove(folder / "writer.lock")
+    return lease.acquire(folder, "stack", print)
+
+
+def test_a_writer_that_lost_its_lease_changes_nothing(folder, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 600)
+    run, old = Run(folder), lease.acquire(folder, "stack", print)
+    run.guard = old.confirm
+    store, metrics = attempt(run), MetricsWriter(run, 0, 9)
+    save(store, 1), save(store, 2), begin(store, 3)
+    metrics.record("start", 0)
+    metrics.flush()
+    new = take_over(folder)
+
+    def contents():
+        return {name: storage.read(folder / name) for name in storage.sizes(folder)}
+
+    before = contents()
+    metrics.close("failed")
+    for change in (
+        lambda: store.mark_disposable(4),
+        lambda: store.commit(3, CheckpointConfig(), {}, {}),
+        lambda: store.delete_outdated(1),
+        lambda: resume(attempt(run)),
+    ):
+        with pytest.raises(UserError, match=r"is writing to|deleted or replaced"):
+            change()
+    old.release()
+    assert contents() == before
+    new.confirm()
+    new.release()
+
+
+def test_a_write_that_was_on_its_way_during_a_takeover_does_not_land(cloud, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 600)
+    run, successors = Run("gs://runs/a"), []
+    old = lease.acquire(run.folder, "stack", print)
+
+    def overtake(request):
+        if request.method == "POST" and b"the old writer's" in request.body and not successors:
+            successors.append(take_over(run.folder))
+            storage.write(run.status_file, b"the new writer's")
+
+    cloud.interceptors.append(overtake)
+    with pytest.raises(UserError, match="is writing to"):
+        storage.write(run.status_file, b"the old writer's", old.confirm)
+    assert storage.read(run.status_file) == b"the new writer's"
+    old.release(), successors[0].release()
+
+
+@pytest.mark.parametrize("content", [b"{", b"[]", b"\xff"])
+def test_a_damaged_lease_goes_stale_too(cloud, monkeypatch, content):
+    monkeypatch.setattr(lease, "STALE_SECONDS", 0.05)
+    folder = storage.path("gs://runs/a")
+    storage.write(folder / "writer.json", content)
+    held = lease.acquire(folder, "stack", print)
+    held.confirm()
+    held.release()

@@ -1,0 +1,75 @@
+"""One save after another: write, read back, await the next step's verdict, complete, clean up.
+
+Weights can be finite and still give no finite loss. Only the step that starts from them shows it.
+"""
+
+from concurrent.futures import Future
+from typing import Any
+
+from trainer.config import CheckpointConfig
+from trainer.parallel.cluster import Cluster
+from trainer.training import checkpoints, fingerprints
+from trainer.training.checkpoint_store import CheckpointStore
+from trainer.training.reporter import Reporter
+from trainer.training.state import State
+from trainer.training.stored_arrays import StoredArrays
+
+
+class Saving:
+    """Every process calls each method at the same point, with the same verdict."""
+
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        store: CheckpointStore,
+        saver: checkpoints.Saver,
+        cluster: Cluster,
+        reporter: Reporter,
+        newest: int,
+    ) -> None:
+        self._config, self._store, self._saver = config, store, saver
+        self._cluster, self._reporter = cluster, reporter
+        self._finite: Future[bool] = Future()
+        self._trains: Future[bool] = Future()
+        self.newest = newest
+        """The step of the newest complete checkpoint, or 0."""
+
+    def begin(self, step: int, stored: State, hashes: Any) -> None:
+        """Returns once the state is copied to the host. `wait` for the last save first."""
+        store, folder = self._store, self._store.arrays_folder(step)
+        names, numbers = list(fingerprints.by_name(stored)), fingerprints.as_numbers(hashes)
+        self._finite, self._trains = Future(), Future()
+
+        def finish() -> None:
+            files = store.list_files(step)
+            if self._cluster.is_leader:
+                StoredArrays.at(folder).require_readable(names)
+                self._complete(step, numbers, files)
+            if self._finite.result():
+                self.newest = step
+
+        self._cluster.from_leader("save", lambda: store.mark_disposable(step))
+        self._saver.save(folder, stored, then=finish)
+
+    def judge(self, finite: bool, trains: bool | None = None) -> None:
+        """What became of the weights that were saved last. Only the first answer counts.
+
+        With a `finite` loss their checkpoint is completed. If they gave an update too, it may
+        displace older ones.
+        """
+        for question, answer in (self._finite, finite), (self._trains, trains):
+            if answer is not None and not question.done():
+                question.set_result(answer)
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def _complete(self, step: int, hashes: dict[str, int], files: dict[str, Any]) -> None:
+        if not self._finite.result():
+            self._store.delete(step)
+            return
+        self._reporter.flush()  # so that a resumed run has no gap in its metrics
+        self._store.commit(step, self._config, hashes, files)
+        self._reporter.checkpoint(step)
+        if self._trains.result():
+            self._store.delete_outdated(self._config.keep)
