@@ -14,6 +14,8 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 # Embedding tables are padded to a multiple of this, whatever the mesh, so that they can be split.
 VOCABULARY_MULTIPLE = 128
 
+DROPOUTS = ("dropout", "attention_dropout")  # keys of the training, not of the architecture
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
@@ -92,6 +94,9 @@ class RotaryScaling(Section):
     @property
     def turns(self) -> tuple[float, float]:
         return self.low_turns or 1.0, self.high_turns or (32.0 if self.method == "yarn" else 4.0)
+
+    def filled_in(self) -> dict[str, Any]:
+        return self.model_dump() | dict(zip(("low_turns", "high_turns"), self.turns, strict=True))
 
 
 class ModelConfig(Section):
@@ -183,6 +188,16 @@ class ModelConfig(Section):
         if self.relative_buckets and (self.relative_distance or 0) <= self.relative_buckets // 2:
             raise ValueError("model.relative_distance must exceed half of model.relative_buckets.")
         return self
+
+    def filled_in(self) -> dict[str, Any]:
+        """Every key, with the sizes that follow from others written out."""
+        return self.model_dump() | {
+            "head_width": self.d_head,
+            "mlp_width": self.d_mlp,
+            "kv_heads": self.n_kv_heads,
+            "decoder_layers": self.n_decoder_layers,
+            "rotary_width": self.d_rotary,
+        }
 
     @property
     def d_head(self) -> int:

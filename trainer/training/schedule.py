@@ -1,17 +1,21 @@
-"""The learning rate at each step."""
+"""The learning rate at each step: for the compiled step, and without JAX for the checks."""
 
-import optax
+import math
+from typing import TYPE_CHECKING
 
 from trainer.config import Job
 
+if TYPE_CHECKING:
+    import optax
 
-def learning_rate_schedule(job: Job, batch: int) -> optax.Schedule:
-    """A function of the step's number, from 1. The decay's length includes the warm-up."""
+
+def learning_rate_schedule(job: Job, batch: int) -> "optax.Schedule":
+    """A function of the step's number, from 1."""
+    import optax
+
     config = job.optimizer
     peak, final = config.learning_rate, config.final_rate
-    end = config.decay_steps or (config.decay_samples or 0) // batch or job.total_steps(batch)
-    warmup = config.warmup_steps or round((config.warmup_fraction or 0) * end)
-    length = max(1, end - warmup)
+    warmup, length = _lengths(job, batch)
     if config.schedule == "constant":
         decay = optax.constant_schedule(peak)
     elif config.schedule == "cosine":
@@ -23,3 +27,27 @@ def learning_rate_schedule(job: Job, batch: int) -> optax.Schedule:
     if not warmup:
         return decay
     return optax.join_schedules([optax.linear_schedule(0, peak, warmup), decay], [warmup])
+
+
+def learning_rate_at(job: Job, batch: int, step: int) -> float:
+    """The value of `learning_rate_schedule` at one step."""
+    config = job.optimizer
+    peak, final = config.learning_rate, config.final_rate
+    warmup, length = _lengths(job, batch)
+    if step < warmup:
+        return peak * step / warmup
+    done = min((step - warmup) / length, 1)
+    return {
+        "constant": peak,
+        "cosine": final + (peak - final) * (1 + math.cos(math.pi * done)) / 2,
+        "linear": peak + (final - peak) * done,
+        "exponential": peak * (final / peak) ** done,
+    }[config.schedule]
+
+
+def _lengths(job: Job, batch: int) -> tuple[int, int]:
+    """Steps of warm-up, then of decay. `decay_steps` counts both."""
+    config = job.optimizer
+    end = config.decay_steps or (config.decay_samples or 0) // batch or job.total_steps(batch)
+    warmup = config.warmup_steps or round((config.warmup_fraction or 0) * end)
+    return warmup, max(1, end - warmup)

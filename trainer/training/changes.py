@@ -1,0 +1,49 @@
+"""What it means to change a job that has a run already. It needs no JAX, so `up` asks it too."""
+
+import math
+
+from trainer import jobfile
+from trainer.config import Job
+from trainer.models.config import DROPOUTS
+from trainer.training.schedule import learning_rate_at
+
+_LARGEST_UNNOTICED_JUMP = 0.05  # of the larger rate
+
+
+def changed_keys(earlier: Job, job: Job) -> list[str]:
+    """The keys that differ, but for those that a run fills in for itself."""
+    filled = {"output", "input_length", *(["tokenizer"] if job.init_from else [])}
+
+    def keys(job: Job) -> dict[str, object]:
+        values = job.to_dict() | {"model": job.model.model_dump(include=set(DROPOUTS))}
+        return {key: value for key, value in jobfile.flatten(values) if key not in filled}
+
+    old, new = keys(earlier), keys(job)
+    return sorted(key for key in old | new if old.get(key) != new.get(key))
+
+
+def nothing_to_train(folder: str, step: int, earlier: Job, job: Job) -> str:
+    """What to say of a job whose steps the run has all taken."""
+    keys = ", ".join(changed_keys(earlier, job))
+    if not keys:
+        return f"{folder} is at step {step} already. Raise steps to go on."
+    return (
+        f"{folder} is at step {step} already, so changing {keys} has no effect. Raise steps to "
+        "go on with the change, or choose another output to train with it from the start."
+    )
+
+
+def rate_jump(earlier: Job, job: Job, batch: int, step: int) -> str | None:
+    """A warning, if resuming after `step` takes the learning rate off its earlier course."""
+    last, expected = (learning_rate_at(earlier, batch, n) for n in (step, step + 1))
+    rate = learning_rate_at(job, batch, step + 1)
+    if any(math.isclose(rate, r, rel_tol=_LARGEST_UNNOTICED_JUMP) for r in (last, expected)):
+        return None
+    jump = f"The learning rate jumps from {last:.3g} at step {step} to {rate:.3g} at the next"
+    if job.optimizer != earlier.optimizer:
+        keys = [key for key in changed_keys(earlier, job) if key.startswith("optimizer.")]
+        return f"{jump}, after the change of {', '.join(keys)}."
+    return (
+        f"{jump}, because the schedule stretches with the run's length. Set "
+        f"optimizer.decay_steps={earlier.total_steps(batch)} to keep the earlier schedule."
+    )
