@@ -1,5 +1,6 @@
 """What Pulumi tells the controller and the hosts: the pod to rent and the job to run."""
 
+import dataclasses
 import hashlib
 import posixpath
 
@@ -8,6 +9,7 @@ from infra.runtime import boot, protocol
 from infra.settings import Sample
 from infra.stack import Place, Stack
 from trainer.errors import UserError
+from trainer.models.config import DROPOUTS
 
 _CHECKPOINT_MINUTES = 15  # what a preemption may cost, unless the job says otherwise
 
@@ -33,8 +35,38 @@ def pod(place: Place) -> protocol.Pod:
     )
 
 
-def job(stack: Stack, image: str) -> protocol.Job:
+def job(stack: Stack, image: str, sample_hash: str | None = None) -> protocol.Job:
     """`stack` has been staged: its paths are all in buckets."""
+    document = _job(stack, image)
+    if stack.job.init_from and document.config:
+        return _with_hash(_with_only_overrides(stack, document), _hash_of(stack, document))
+    return _with_hash(document, sample_hash or document.work)
+
+
+def _with_only_overrides(stack: Stack, document: protocol.Job) -> protocol.Job:
+    """The hosts read the config as a job file, in which a recipe's sizes would be overrides."""
+    config = dict(document.config or {})
+    dropouts = {key: value for key, value in config.pop("model", {}).items() if key in DROPOUTS}
+    model = dropouts | stack.job.overrides
+    return dataclasses.replace(document, config=config | ({"model": model} if model else {}))
+
+
+def _hash_of(stack: Stack, document: protocol.Job) -> str:
+    """With the recipe's sizes, as in the first release, so that finished work keeps its hash."""
+    if not stack.job.holds_overrides():
+        config = {**(document.config or {}), "overrides": stack.job.overrides}
+        document = dataclasses.replace(document, config=config)
+    return document.work
+
+
+def _with_hash(document: protocol.Job, work: str) -> protocol.Job:
+    if work == document.work:
+        return document
+    environment = document.environment | {protocol.JOB_HASH_VARIABLE: work}
+    return dataclasses.replace(document, environment=environment)
+
+
+def _job(stack: Stack, image: str) -> protocol.Job:
     settings = stack.settings
     return protocol.Job(
         pod=stack.names.pod,

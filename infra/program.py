@@ -47,7 +47,7 @@ def main() -> None:
         else:
             config, project = _config(), find_project()
             require_as_written(name, config, project)
-            stack, uploads = stage(resolve(name, config, project.root))
+            stack, uploads = stage(resolve(name, config, project.root, offline=False))
             outputs = declare(stack, uploads, _preflight(stack, uploads, preview), image)
     for key, value in outputs.items():
         pulumi.export(key, value)
@@ -108,7 +108,7 @@ def declare(
         ready: list[pulumi.Resource] = [control]
         if found.downloads:  # the job waits too, since it is what makes the controller rent
             ready.append(storage.after_doing(lambda: _copy_models(stack, found)))
-        Job(stack, image, control, [*ready, Pod(stack, found, ready)])
+        Job(stack, image, found.sample_hash, control, [*ready, Pod(stack, found, ready)])
     return {
         "bucket": stack.bucket,
         "run": stack.run,

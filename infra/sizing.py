@@ -25,10 +25,9 @@ def sized(job: Job, vocab_size: int = 1) -> Job:
 
 def with_model(job: Job, model: ModelConfig) -> Job:
     """To size a job whose `init_from` has been read already."""
-    from trainer.resolve import stretched
+    from trainer import resolve
 
-    model = stretched(model, job.sequence_length)
-    return job.model_copy(update={"init_from": None, "model": model})
+    return resolve.with_model(job, model).replace({"init_from": None})
 
 
 def require_fit(job: Job, accelerator: Accelerator) -> None:

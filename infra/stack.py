@@ -150,8 +150,8 @@ def place(name: str, config: Mapping[str, Any]) -> Place:
     return Place(name, project, zone, settings, accelerator, offer, backend)
 
 
-def resolve(name: str, config: Mapping[str, Any], root: Path) -> Stack:
-    """`root` is where relative paths start."""
+def resolve(name: str, config: Mapping[str, Any], root: Path, offline: bool = True) -> Stack:
+    """`root` is where relative paths start. Unless `offline`, the survey follows."""
     where = place(name, config)
     settings = where.settings
     if settings.pod:
@@ -165,7 +165,8 @@ def resolve(name: str, config: Mapping[str, Any], root: Path) -> Stack:
         if not job.data.train:
             raise UserError("The job has no data. Set job.data.train, or pod: false until it has.")
         if sizing.is_known_offline(job):  # otherwise the survey does it
-            sizing.require_fit(job, where.accelerator)
+            # Only the survey sees whether a run resumes, which decides what becomes of overrides.
+            sizing.require_fit(job if offline else job.without_overrides(), where.accelerator)
     return Stack(**vars(where), job=job, sample=sample)
 
 

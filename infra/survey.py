@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from infra import credentials, documents, machines, sizing, upgrade
-from infra.preflight import models
+from infra.preflight import models, samples
 from infra.runtime import decisions, protocol
 from infra.stack import Stack, move_inputs
 from infra.uploads import hub_ids
-from trainer.data.config import TOKENIZER_FILES
+from trainer.config import Job, load_job
 from trainer.errors import UserError
 from trainer.models.config import ModelConfig
 
@@ -27,6 +27,7 @@ class Survey:
     other_buckets: tuple[str, ...] = ()  # in the project, and read by the job
     foreign_buckets: tuple[str, ...] = ()  # read by the job, and not ours to grant access to
     job_has_ended: bool = False
+    sample_hash: str | None = None  # a sampling job's, which covers what it reads
     # The TPU nodes to declare, once there has been a pod. Until then, None: all of them.
     own_nodes: tuple[str, ...] | None = None
     downloads: tuple[models.Download, ...] = ()  # from the Hub to the bucket, before the pod
@@ -47,17 +48,23 @@ def survey(stack: Stack, uploads: Mapping[str, Any], preview: bool = False) -> S
         for name in read:
             _check_region(stack, name, regions.get(name) or _region_of(client, name))
         _check_inputs(stack, paths, exists)
-        ended = exists and _has_ended(stack)
-        on_hub = [] if ended else _check_work(stack, exists, uploads, preview)
+        state = _state(stack) if exists else protocol.State()
+        sample_hash = samples.job_hash(stack, paths, state.finished) if stack.sample else None
+        document = documents.job(stack, "", sample_hash)
+        ended = decisions.has_ended(document, state)
+        on_hub, warnings = ([], []) if ended else _check_work(stack, exists, uploads, preview)
+        if exists and not ended and document.config and state.account.work != document.work:
+            warnings += _check_change(stack, load_job(document.config))
         return Survey(
             bucket_exists=exists,
             has_format_1_hosts=exists and upgrade.has_format_1_hosts(stack),
             other_buckets=tuple(name for name in read if name in regions),
             foreign_buckets=tuple(name for name in read if name not in regions),
             job_has_ended=ended,
+            sample_hash=sample_hash,
             own_nodes=_own_nodes(stack, ended, stack.names.control_bucket in regions),
             downloads=tuple(found.download for found in on_hub if found.download),
-            warnings=tuple(found.warning for found in on_hub if found.warning),
+            warnings=(*warnings, *(found.warning for found in on_hub if found.warning)),
         )
 
 
@@ -116,6 +123,13 @@ def _is_coming(stack: Stack, path: str, uploads: Mapping[str, Any]) -> bool:
     return path.startswith(tuple(f"gs://{stack.bucket}/{folder}/" for folder in folders))
 
 
+def _local(path: str, uploads: Mapping[str, Any]) -> str | None:
+    """Where a folder that this `up` uploads is on this machine."""
+    folder = path.split("/", 3)[-1] + "/"
+    inside = (name for name in uploads if name.startswith(folder))
+    return next((str(uploads[name]).removesuffix(name[len(folder) :]) for name in inside), None)
+
+
 def _check_inputs(stack: Stack, paths: list[str], bucket_exists: bool) -> None:
     from trainer.data import files
 
@@ -144,12 +158,13 @@ def _check_inputs(stack: Stack, paths: list[str], bucket_exists: bool) -> None:
 
 def _check_work(
     stack: Stack, bucket_exists: bool, uploads: Mapping[str, Any], preview: bool
-) -> list[models.Found]:
+) -> tuple[list[models.Found], list[str]]:
     """What the trainer would refuse on the pod, as far as that needs no tokenizer or data.
 
-    Returns what it will read of the Hub.
+    Returns what it will read of the Hub, and warnings.
     """
     from trainer.pretrained.source import open_source, published_model
+    from trainer.resolve import resumable
     from trainer.runs import Run
     from trainer.training import identity
 
@@ -168,42 +183,55 @@ def _check_work(
     if stack.sample:
         for name in ids:
             hub_model(name)
-        return on_hub
+        return on_hub, []
     run, job = Run(stack.run), stack.job
     stored = identity.existing_description(run) if bucket_exists else None
     earlier = run.job() if stored else None
     # A run that resumes has its own weights and tokenizer.
     resumed = earlier if earlier and run.checkpoints() else None
-    model, has_tokenizer = None, False
+    model, has_tokenizer, warning = None, False, None
     if job.init_from and resumed and resumed.init_from == job.init_from:
+        job, warning = resumable(job, run)
         model, has_tokenizer = resumed.model, True
     elif job.init_from in ids:
         model, has_tokenizer = hub_model(job.init_from)
-    elif job.init_from and _is_coming(stack, job.init_from, uploads):  # sized from the local files
-        folder = job.init_from.split("/")[4]
-        names = {name.rpartition("/")[2] for name in uploads if f"/{folder}/" in name}
-        has_tokenizer = bool(names & {"run.json", *TOKENIZER_FILES})
     elif job.init_from:
-        source = open_source(job.init_from)
+        source = open_source(_local(job.init_from, uploads) or job.init_from)
         model, has_tokenizer = source.model, source.tokenizer() is not None
     has_tokenizer |= bool(resumed and resumed.tokenizer == job.tokenizer)
     if job.tokenizer in ids and not has_tokenizer:
         look_up(job.tokenizer, weights=False)
     if model:
         job = sizing.with_model(job, model)
+    if stack.job.init_from and sizing.is_known_offline(job):
         sizing.require_fit(job, stack.accelerator)
     if stored and earlier and sizing.is_known_offline(job):
         job = sizing.sized(job, earlier.model.vocab_size or 1)
         was = identity.of_job(earlier, stored["batch"], "")
         identity.require_same(run, was, identity.of_job(job, job.batch or stored["batch"], ""))
-    return on_hub
+    return on_hub, [warning] if warning else []
 
 
-def _has_ended(stack: Stack) -> bool:
+def _check_change(stack: Stack, job: Job) -> list[str]:
+    """Refuses a new job that would leave its run as it is. `job` is as the hosts get it."""
+    from trainer.runs import Run
+    from trainer.training import changes
+
+    run = Run(stack.run)
+    stored, step = run.description(), max(run.checkpoints(), default=0)
+    if not (stored and step):
+        return []
+    if step >= job.total_steps(stored["batch"]):
+        problem = changes.nothing_to_train(stack.run, step, run.job(), job)
+        raise UserError(f"{problem} No pod was rented.")
+    jump = changes.rate_jump(run.job(), job, stored["batch"], step)
+    return [jump] if jump else []
+
+
+def _state(stack: Stack) -> protocol.State:
     from infra.runtime.records import Records
 
-    state, _ = Records(stack.bucket, stack.names.pod).state()
-    return decisions.has_ended(documents.job(stack, image=""), state)
+    return Records(stack.bucket, stack.names.pod).state()[0]
 
 
 def _own_nodes(stack: Stack, ended: bool, is_deployed: bool) -> tuple[str, ...] | None:

@@ -1,6 +1,7 @@
 """A job: everything that `trainer run` is told."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -13,13 +14,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
+    ValidationError,
     model_validator,
 )
 
 from trainer import jobfile
 from trainer.data.config import DataConfig
 from trainer.errors import UserError
-from trainer.models.config import ModelConfig, Rate
+from trainer.models.config import DROPOUTS, ModelConfig, Rate
+from trainer.overrides import collect_overrides
 from trainer.schema import Section, validate
 
 Remat = Literal["none", "dots", "full"]
@@ -196,7 +200,7 @@ class Job(Section):
     attention: Literal["auto", "plain"] = "auto"
     """`auto` is cuDNN on a GPU and Splash on a TPU, wherever they apply."""
     init_from: str | None = None
-    """Weights to start from. The run's own checkpoint wins over it."""
+    """A model to start from, in place of a recipe's. The run's own checkpoint wins over it."""
     tokenizer: str = "bytes"
     """A tokenizer's file, folder or Hugging Face id, or `bytes`."""
     log_every: PositiveInt = 10
@@ -214,6 +218,8 @@ class Job(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
+
+    _overrides: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _has_length_and_batch(self) -> Self:
@@ -241,6 +247,18 @@ class Job(Section):
         """0 for a model that has no encoder of its own."""
         return (self.input_length or self.sequence_length) if self.model.family == "t5" else 0
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """With `init_from`, the `model.*` keys that the user gave, as against a recipe."""
+        return self._overrides if self.init_from else {}
+
+    def without_overrides(self) -> "Job":
+        return validate(Job, self.to_dict())
+
+    def holds_overrides(self) -> bool:
+        """False where they suit only the model of `init_from`, and so are not yet in `model`."""
+        return not _suits_another_model(self.to_dict()["model"], self.overrides)
+
     def total_steps(self, batch: int) -> int:
         return self.steps or (self.samples or 0) // batch
 
@@ -261,9 +279,30 @@ class Job(Section):
 
     def replace(self, changes: Mapping[str, Any]) -> "Job":
         """A copy with these dotted keys changed. None restores a key's default."""
-        return validate(Job, jobfile.merge(self.to_dict(), changes))
+        job = validate(Job, jobfile.merge(self.to_dict(), changes))
+        job._overrides = self.overrides
+        return job
 
 
 def load_job(job: str | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
     """Read a recipe, a YAML file or a mapping, then apply `KEY=VALUE` overrides."""
-    return validate(Job, jobfile.merge(jobfile.read(job), jobfile.parse_overrides(overrides)))
+    recipe, layers = jobfile.layers(job)
+    layers.append(jobfile.parse_overrides(overrides))
+    values = functools.reduce(jobfile.merge, layers, recipe)
+    own = collect_overrides(layers) if values.get("init_from") else {}
+    if own and _suits_another_model(values.get("model", {}), {}):
+        dropouts = {key: value for key, value in values["model"].items() if key in DROPOUTS}
+        # The recipe's model stands in until init_from's is read, and must not limit the length.
+        values["model"] = recipe.get("model", {}) | dropouts | {"max_positions": None}
+    loaded = validate(Job, values)
+    loaded._overrides = own
+    return loaded
+
+
+def _suits_another_model(model: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """Whether each key is known and well formed, and only their combination is wrong."""
+    try:
+        ModelConfig.model_validate(jobfile.merge(model, changes))
+    except ValidationError as error:
+        return all(problem["type"] in ("value_error", "missing") for problem in error.errors())
+    return False

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import json
 import os
 import posixpath
@@ -36,8 +37,16 @@ def recipe_for(model: str) -> str | None:
     return next((name for name in recipes() if read(name).get("init_from") == model), None)
 
 
-def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str, Any]:
+def read(job: str | Mapping[str, Any]) -> dict[str, Any]:
     """The nested values of `job`, laid over those of its `base`."""
+    recipe, own = layers(job)
+    return functools.reduce(merge, own, recipe)
+
+
+def layers(
+    job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The nested values of the recipe under `job`, and the dotted keys of each layer above it."""
     if isinstance(job, str):
         is_loop = _identity(job) in map(_identity, _chain)
         _chain += (job,)
@@ -52,7 +61,8 @@ def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str
             raise UserError(f"{source} gives {key} twice, nested and with dots. Keep one.")
     values = dict(pairs)
     base = values.pop("base", None)
-    below = {} if base in (None, _BLANK) else read(_base(base, job), _chain)
+    recipe, own = ({}, []) if base in (None, _BLANK) else layers(_base(base, job), _chain)
+    below = functools.reduce(merge, own, recipe)
     sections, inherited = _sections(values), _sections(dict(flatten(below)))
     for key, value in values.items():
         if value is None or value is _BLANK:
@@ -68,7 +78,8 @@ def read(job: str | Mapping[str, Any], _chain: tuple[str, ...] = ()) -> dict[str
             )
     # A file has no order, so a section's null does not undo the keys that the file gives it.
     removed = dict.fromkeys(key for key, value in values.items() if value in (None, _BLANK))
-    return merge(below, removed | {key: values[key] for key in values if key not in removed})
+    layer = removed | {key: values[key] for key in values if key not in removed}
+    return (merge(below, layer), []) if source in recipes() else (recipe, [*own, layer])
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:

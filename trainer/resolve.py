@@ -2,25 +2,30 @@
 
 import click
 
-from trainer import jobfile
+from trainer import jobfile, overrides
 from trainer.config import Job, load_job
 from trainer.data.config import is_hub_id
 from trainer.data.tokenizers import Tokenizer, load_tokenizer
 from trainer.errors import UserError
-from trainer.models.config import FAMILIES, ModelConfig
+from trainer.models.config import DROPOUTS, FAMILIES, ModelConfig
 from trainer.pretrained.source import Source, open_source
 from trainer.runs import Run
 from trainer.schema import validate
+
+OVERRIDES_KEY = "model_overrides"  # in run.json; the first release had none
 
 
 def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
     """A run that resumes uses its own record of what it began with, as that may be gone."""
     earlier = resuming and resuming.job()
-    if job.init_from and earlier and earlier.init_from == job.init_from:
-        job = _with_model(job, earlier.model).replace({"tokenizer": earlier.tokenizer})
+    if job.init_from and resuming and earlier and earlier.init_from == job.init_from:
+        job, warning = resumable(job, resuming)
+        if warning:
+            click.echo(f"Warning: {warning}", err=True)
+        job = with_model(job, earlier.model).replace({"tokenizer": earlier.tokenizer})
     elif job.init_from:
         source = open_source(job.init_from)
-        job = _with_model(job, source.model).replace({"tokenizer": _tokenizer_of(source, job)})
+        job = with_model(job, source.model).replace({"tokenizer": _tokenizer_of(source, job)})
     if resuming and earlier and earlier.tokenizer == job.tokenizer:
         tokenizer = load_tokenizer(str(resuming.tokenizer_folder))
     else:
@@ -31,7 +36,7 @@ def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
 def resolve_architecture(job: Job) -> Job:
     """Enough to size the job. A model that a recipe describes needs no network."""
     if job.init_from:
-        job = _with_model(job, _from_recipes(job.init_from) or open_source(job.init_from).model)
+        job = with_model(job, _from_recipes(job.init_from) or open_source(job.init_from).model)
     return completed(job, None if job.model.vocab_size else load_tokenizer(job.tokenizer))
 
 
@@ -69,11 +74,29 @@ def stretched(model: ModelConfig, length: int) -> ModelConfig:
     return model
 
 
-def _with_model(job: Job, model: ModelConfig) -> Job:
-    """Dropout is a matter of training, so it stays the job's."""
-    dropouts = job.model.model_dump(include={"dropout", "attention_dropout"})
-    keys = stretched(model, job.sequence_length).model_dump(exclude_none=True) | dropouts
-    return validate(Job, job.to_dict() | {"model": keys})
+def with_model(job: Job, model: ModelConfig) -> Job:
+    """The job with the model that `init_from` brings, its overrides and its own dropout."""
+    keys = overrides.applied(model, job.overrides, str(job.init_from))
+    keys |= job.model.model_dump(include=set(DROPOUTS))
+    model = validate(Job, {"steps": 1, "batch": 1, "sequence_length": 1, "model": keys}).model
+    if "max_positions" not in job.overrides:
+        model = stretched(model, job.sequence_length)
+    return job.replace({"model": None} | {f"model.{k}": v for k, v in model.model_dump().items()})
+
+
+def resumable(job: Job, run: Run) -> tuple[Job, str | None]:
+    """The job for a run that has begun from the same `init_from`, and perhaps a warning.
+
+    The first release passed over every override, and its runs go on as they began.
+    """
+    if OVERRIDES_KEY in (run.description() or {}):
+        return job, None
+    keys = ", ".join(f"model.{key}" for key in overrides.changes(run.job().model, job.overrides))
+    warning = (
+        f"{run.folder} began with the settings of {job.init_from} and keeps them, so the job's "
+        f"{keys} has no effect. Remove it, or choose another output."
+    )
+    return job.without_overrides(), warning if keys else None
 
 
 def _tokenizer_of(source: Source, job: Job) -> str:

@@ -17,15 +17,17 @@ class Job(Component):
         self,
         stack: Stack,
         image: pulumi.Output[str],
+        sample_hash: str | None,
         control: Control,
         after: Sequence[pulumi.Resource],
     ) -> None:
         super().__init__("job", [control, *after])
+        document = image.apply(lambda image: documents.job(stack, image, sample_hash))
         gcp.storage.BucketObject(
             "job",
             bucket=stack.names.control_bucket,
             name=control.gone_before_a_sweep(protocol.JOB),
-            content=image.apply(lambda image: protocol.dumps(documents.job(stack, image))),
+            content=document.apply(protocol.dumps),
             opts=self.child(),
         )
         self.register_outputs({})

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from infra import sizing
 from infra.stack import Stack, move_inputs
 from trainer.config import Job, load_job
 from trainer.data.config import (
@@ -45,6 +46,8 @@ def shrink(stack: Stack, overrides: Sequence[str], folder: Path) -> Shrunk:
     inputs, notes = _inputs(stack.job, folder)
     small = stack.job.replace(_model_and_mesh(stack) | _schedule(stack)).replace(inputs)
     job = load_job(small.to_dict(), overrides)
+    if job.init_from:  # it brings a model, which the small sizes must not override
+        job = sizing.sized(load_job(small.to_dict() | {"model": {}}, overrides))
     if job.data.train != small.data.train:
         notes = []
     if stack.job.init_from and not job.init_from:

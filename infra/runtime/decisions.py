@@ -4,7 +4,7 @@ import copy
 import dataclasses
 
 from infra.runtime import attempts, progress, slices, spending
-from infra.runtime.protocol import BILLED, Host, Job, Outcome, Request, Slice, State
+from infra.runtime.protocol import BILLED, Host, Job, Outcome, Request, Slice, State, same_output
 from infra.runtime.turn import (
     BLIND_TICKS,
     BOOT_TICKS,
@@ -41,7 +41,7 @@ def decide(seen: Observation, before: State) -> Turn:
     attempts.supervise(turn, hosts, abandoned=_is_abandoned(turn))
     _rent_or_release(turn)
     if state.outcome and state.outcome.kind == "finished":
-        others = [work for work in state.finished if work != state.account.work]
+        others = [work for work in state.finished if not same_output(work, state.account.work)]
         state.finished = [*others, state.account.work][-_FINISHED_KEPT:]
     state.updated, state.zone = seen.now, seen.pod.zone
     return turn

@@ -25,6 +25,10 @@ CONTROL_BUCKET_KEY = "meshpod-control-bucket"
 SLICE_KEY = "meshpod-slice"
 IMAGE_KEY = "meshpod-image"
 
+# In a job's environment, where its hash is not that of its arguments and config. As a variable
+# it is part of the launch, on which the agents of every release agree.
+JOB_HASH_VARIABLE = "MESHPOD_JOB_HASH"
+
 # A Google token goes to these registries, and to no other.
 GOOGLE_REGISTRY = r"[a-z0-9-]+\.pkg\.dev|([a-z]+\.)?gcr\.io"
 
@@ -109,12 +113,13 @@ class Job:
     @property
     def work(self) -> str:
         """Names what is to be done. Once that is finished, no new image or limit redoes it."""
-        return _digest(self.arguments, self.config)
+        return self.environment.get(JOB_HASH_VARIABLE) or _digest(self.arguments, self.config)
 
     @property
     def launch(self) -> str:
         """Names what the containers are given. When it changes, they restart."""
-        return _digest(self.work, self.image, self.environment, self.secrets, self.devices)
+        command = _digest(self.arguments, self.config)
+        return _digest(command, self.image, self.environment, self.secrets, self.devices)
 
     @property
     def selftest_launch(self) -> str:
@@ -266,6 +271,15 @@ class Request:
     id: str
     action: Literal["stop", "resume"]
     revision: str
+
+
+def hash_with_output(output: str, *values: Any) -> str:
+    """The hash of a job that replaces the file `output`, and so undoes any job that wrote it."""
+    return f"{_digest(output)}/{_digest(*values)}"
+
+
+def same_output(work: str, other: str) -> bool:
+    return work.partition("/")[0] == other.partition("/")[0]
 
 
 class NewerFormat(Exception):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -24,7 +25,7 @@ def test_sampling_reads_none_of_the_training_jobs_inputs(gcs, tmp_path):
     sample = {"model": "./t5", "input": "test.tsv"}
     staged, uploads = stage(stack(root=tmp_path, job=job("gone.tsv"), sample=sample))
     assert [file.name for file in uploads.values()] == ["config.json", "test.tsv"]
-    assert module.survey(staged, uploads) == module.Survey()
+    assert dataclasses.replace(module.survey(staged, uploads), sample_hash=None) == module.Survey()
 
 
 def test_an_empty_project_takes_local_data(gcs, tmp_path):

@@ -13,7 +13,7 @@ def test_a_recipe_survives_being_stored(recipe, tmp_path):
     job = load_job(recipe, ["output=runs/\U0001f600 1e3"])
     for values in (job.to_dict(), job.without_defaults()):
         (tmp_path / "job.json").write_text(json.dumps(values))
-        assert load_job(str(tmp_path / "job.json")) == job
+        assert load_job(str(tmp_path / "job.json")).to_dict() == job.to_dict()
 
 
 def test_only_what_differs_from_the_familys_defaults_is_kept():

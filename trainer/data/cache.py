@@ -24,7 +24,7 @@ def _is_damaged(conversion: prepare.Conversion, prefix: str) -> bool:
     if not tokens or not index or not description:
         # The description is published first and the index last, perhaps by another run just now.
         return bool(index or (tokens and not description))
-    expected = {
+    expected: dict[str, object] = {
         "key": posixpath.basename(prefix),
         "kind": conversion.kind,
         "tokenizer_fingerprint": conversion.tokenizer.fingerprint,

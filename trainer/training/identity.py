@@ -5,9 +5,8 @@ from typing import Any
 from trainer import runs, storage
 from trainer.config import Job
 from trainer.errors import UserError
+from trainer.models.config import DROPOUTS
 from trainer.training import lease
-
-_MAY_CHANGE = ("dropout", "attention_dropout")
 
 
 def existing_description(run: runs.Run) -> dict[str, Any] | None:
@@ -28,16 +27,9 @@ def existing_description(run: runs.Run) -> dict[str, Any] | None:
 
 
 def of_job(job: Job, batch: int, tokenizer: str) -> dict[str, Any]:
-    model = job.model.model_dump(mode="json", exclude=set(_MAY_CHANGE))
-    sizes = {
-        "head_width": job.model.d_head,
-        "mlp_width": job.model.d_mlp,
-        "kv_heads": job.model.n_kv_heads,
-        "decoder_layers": job.model.n_decoder_layers,
-        "rotary_width": job.model.d_rotary,
-    }
+    model = {key: value for key, value in job.model.filled_in().items() if key not in DROPOUTS}
     return {
-        **{f"model.{key}": value for key, value in (model | sizes).items()},
+        **{f"model.{key}": value for key, value in model.items()},
         **job.model_dump(include={"objective", "sequence_length", "input_length", "seed"}),
         "batch": batch,
         "optimizer.name": job.optimizer.name,

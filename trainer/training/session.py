@@ -17,8 +17,8 @@ from trainer.parallel.mesh import describe_devices
 from trainer.parallel.placement import Placement
 from trainer.parallel.watchdog import Watchdog
 from trainer.pretrained.weights import initial_weights
-from trainer.resolve import resolve
-from trainer.training import checkpoints, compilation, fingerprints, identity, lease
+from trainer.resolve import OVERRIDES_KEY, resolve
+from trainer.training import changes, checkpoints, compilation, fingerprints, identity, lease
 from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.loop import Compiled, Diverged, Loop
 from trainer.training.profiling import Profiler
@@ -55,14 +55,17 @@ class _Session:
             program, tokenizer = self._plan(job, stored)
         data = self._open_data(program, tokenizer, stored)
 
-        steps = program.job.total_steps(program.layout.batch)
+        job, batch = program.job, program.layout.batch
+        earlier, steps = self.run.job() if stored else job, job.total_steps(batch)
         start = self.store.newest_sound() or 0
         if start >= steps:
-            self._say(f"{self.run.folder} is at step {start} already. Raise steps to go on.")
+            self._say(changes.nothing_to_train(str(self.run.folder), start, earlier, job))
             self.cluster.from_leader("start", lambda: self._confirm_finished(start))
             self._end("finished")
             return Exit.FINISHED
-        self.cluster.from_leader("start", lambda: self._describe(program, tokenizer, data))
+        if start and (jump := changes.rate_jump(earlier, job, batch, start)):
+            self._say(f"Warning: {jump}")
+        self.cluster.from_leader("start", lambda: self._describe(program, tokenizer, data, stored))
 
         self._say(
             f"{program.architecture.parameters:,} parameters on {program.accelerator.name}: "
@@ -121,7 +124,7 @@ class _Session:
 
         def prepare() -> None:
             if not stored:  # before the data's cache, so that the folder is known to be a run's
-                self._describe(program, tokenizer, None)
+                self._describe(program, tokenizer, None, None)
             feed.prepare_data(job, tokenizer)
 
         self.cluster.from_leader("start", prepare)
@@ -130,7 +133,13 @@ class _Session:
             identity.require_same(self.run, stored, {"data": data.identity})
         return data
 
-    def _describe(self, program: Program, tokenizer: Tokenizer, data: feed.Data | None) -> None:
+    def _describe(
+        self,
+        program: Program,
+        tokenizer: Tokenizer,
+        data: feed.Data | None,
+        stored: dict[str, Any] | None,
+    ) -> None:
         description = {
             "format": runs.FORMAT,
             "job": program.job.to_dict(),
@@ -138,6 +147,8 @@ class _Session:
             "tokenizer": tokenizer.fingerprint,
             "data": data and data.identity,
         }
+        if program.job.init_from and (not stored or OVERRIDES_KEY in stored):
+            description[OVERRIDES_KEY] = (stored or {}).get(OVERRIDES_KEY, program.job.overrides)
         storage.write_json(self.run.description_file, description, self.run.guard)
         if data is None:
             storage.remove(self.run.tokenizer_folder, self.run.guard)

@@ -58,6 +58,23 @@ def test_transformers_loads_the_export_and_gives_our_logits(kind, tmp_path):
     assert str(tmp_path) not in (folder / "README.md").read_text()
 
 
+def test_overrides_reach_a_resumed_run_and_its_export(tmp_path):
+    words, run, folder = fine_tuning("llama", tmp_path)[0], tmp_path / "run", tmp_path / "export"
+    scaling = "model.rotary_scaling={method: linear, factor: 4}"
+    trainer(*words, "steps=6", scaling, "model.rotary_base=777", "model.max_positions=999")
+    assert "was 777.0, not 5.0" in trainer(*words, "model.rotary_base=5", status=2).stderr
+    said = trainer(*words, "optimizer.learning_rate=1e-4").stderr
+    assert "jumps from 0.003 at step 6 to 0.0001" in said
+    publish(session(run), str(folder), "float32", 50_000, overwrite=False, public=False)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    rope = model.config.rope_parameters
+    assert (rope["rope_theta"], rope["factor"]) == (777, 4)
+    assert model.config.max_position_embeddings == 999
+    program, weights = imported(run)
+    assert logit_error(program, weights, model, padded_batch(program)) < 1e-4
+
+
 @pytest.mark.exhaustive
 def test_two_hosts_do_what_one_does_and_resume_without_the_source(tmp_path):
     (words, data), run = fine_tuning("gpt2", tmp_path), tmp_path / "run"

@@ -96,7 +96,9 @@ def test_a_run_copied_to_a_bucket_and_back_resumes(job, undisturbed, cloud, tmp_
 def test_a_finished_run_is_left_as_it_is(job, undisturbed, tmp_path):
     shutil.copytree(undisturbed.folder, tmp_path, dirs_exist_ok=True)
     before = contents(tmp_path)
-    assert "at step 12 already" in trainer(*job, f"output={tmp_path}").stderr
+    as_trained = "checkpoint.every=4", "eval.every=6", "eval.batches=null"
+    said = trainer(*job, *as_trained, f"output={tmp_path}", "optimizer.learning_rate=1").stderr
+    assert "at step 12 already, so changing optimizer.learning_rate has no effect" in said
     assert contents(tmp_path) == before
 
 
