@@ -9,6 +9,7 @@ from infra.rehearsal.server import ApiError
 from infra.runtime import protocol
 from infra.uploads import stage
 from tests.stacks import job, stack
+from tests.stored_runs import stored_run
 from trainer.errors import UserError
 
 OWN = stack().bucket
@@ -85,8 +86,7 @@ def test_much_raw_data_is_refused_and_as_much_prepared_is_not(gcs, monkeypatch):
 def test_a_different_run_in_the_folder_is_refused(gcs):
     bucket = gcs.create_bucket(OWN, "europe-west4")
     stored = stack(job=job(model={"vocab_size": 257, "max_positions": 64})).job.to_dict()
-    bucket.put("runs/tiny/run.json", json.dumps({"format": 1, "job": stored, "batch": 16}).encode())
-    bucket.put("runs/tiny/checkpoints/5/complete.json", b'{"format": 1}')
+    stored_run(f"gs://{bucket.name}/runs/tiny", stored, [5])
     assert survey(job=job(steps=999)).bucket_exists
     assert survey("v3-32", job=job(), bucket=OWN).bucket_exists
     with pytest.raises(UserError, match=r"model\.layers was 2, not 4"):

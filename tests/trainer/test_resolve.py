@@ -5,22 +5,18 @@ import shutil
 import pytest
 
 from tests.references import saved, small_model
-from trainer import storage
+from tests.stored_runs import stored_run
 from trainer.config import load_job
 from trainer.errors import UserError
 from trainer.pretrained.source import open_source
 from trainer.resolve import resolve, resolve_architecture
-from trainer.runs import MANIFEST, Run
 
 SCALING = "model.family=llama model.rotary_scaling"
 
 
 def begun(folder, job, tokenizer, steps=()):
-    run = Run(folder)
-    storage.write_json(run.description_file, {"format": 1, "job": job.to_dict()})
+    run = stored_run(folder, job.to_dict(), steps)
     tokenizer.save(run.tokenizer_folder)
-    for step in steps:
-        storage.write_json(run.checkpoint_folder(step) / MANIFEST, {"format": 1})
     return run
 
 

@@ -11,6 +11,7 @@ from infra.survey import survey
 from infra.uploads import stage
 from tests.infra.runtime.world import World
 from tests.stacks import ROOT, job, plan, stack
+from tests.stored_runs import stored_run
 from tests.trainer.test_overrides import config_json, source
 from trainer.config import load_job
 from trainer.errors import UserError
@@ -33,12 +34,8 @@ def up(root=ROOT, **settings):
 
 def trained(bucket, step, weights="a", model=None, described=(), **keys):
     config = documents.job(stack(job=job(**keys)), "image").config
-    resolved = model or resolve(load_job(config))[0]
-    description = {"format": 1, "job": resolved.to_dict(), "batch": 16, **dict(described)}
-    description |= {"tokenizer": "", "data": None}
-    bucket.put("runs/tiny/run.json", json.dumps(description).encode())
-    manifest = {"format": 1, "step": step, "fingerprint": weights, "permanent": False, "files": {}}
-    bucket.put(f"runs/tiny/checkpoints/{step}/complete.json", json.dumps(manifest).encode())
+    resolved = (model or resolve(load_job(config))[0]).to_dict()
+    stored_run(f"gs://{bucket.name}/runs/tiny", resolved, [step], weights, **dict(described))
 
 
 def finish(bucket, document):

@@ -12,6 +12,7 @@ from infra.survey import survey
 from infra.uploads import stage
 from tests.hub import TOKEN
 from tests.stacks import PROJECT, job, stack
+from tests.stored_runs import stored_run
 from trainer.data.tokenizers import load_tokenizer
 from trainer.errors import UserError
 from trainer.pretrained import copies
@@ -169,9 +170,7 @@ def test_a_secret_skips_no_check(cloud, hub):
 def test_a_run_that_resumes_asks_the_hub_nothing_and_is_still_checked(bucket, hub):
     hub.routes.clear()
     stored = stack(job=job(model={"vocab_size": 300, "max_positions": 64})).job.to_dict()
-    description = {"format": 1, "job": stored | {"init_from": NAME}, "batch": 16}
-    bucket.put("runs/tiny/run.json", json.dumps(description).encode())
-    bucket.put("runs/tiny/checkpoints/5/complete.json", b'{"format": 1}')
+    stored_run(f"gs://{bucket.name}/runs/tiny", stored | {"init_from": NAME}, [5])
     assert look().downloads == ()
     with pytest.raises(UserError, match="seed was"):
         look(job=job(init_from=NAME, seed=77), secrets={"HF_TOKEN": "hub"})
