@@ -128,8 +128,8 @@ def inspect(path: str, as_json: bool) -> None:
     """Describe the run or the prepared data set at PATH."""
     from trainer import inspection
 
-    facts = inspection.inspect(path)
-    click.echo(json.dumps(facts) if as_json else inspection.render(facts))
+    sys.stdout.writelines(inspection.inspect(path, as_json))
+    click.echo()
 
 
 @main.command()

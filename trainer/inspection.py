@@ -1,27 +1,30 @@
 """`trainer inspect`: what a path holds."""
 
+import json
 import posixpath
+from collections.abc import Iterator
 from typing import Any
 
+from trainer import metrics
 from trainer.data import store
 from trainer.data.config import prepared_files
 from trainer.errors import UserError
-from trainer.metrics import median, summary
+from trainer.metrics_table import MetricsTable
 from trainer.runs import Run
 
 
-def inspect(path: str) -> dict[str, Any]:
+def inspect(path: str, as_json: bool) -> Iterator[str]:
+    """The description in pieces, since a long run's does not fit in memory."""
     run = Run(path)
     if run.description():
-        return summary(run)
-    if not store.is_prepared(path):
+        facts = metrics.overview(run)
+        with MetricsTable(metrics.stream(run), as_json) as logged:
+            yield from _run_json(facts, logged) if as_json else [table(_run_lines(facts, logged))]
+    elif store.is_prepared(path):
+        yield (json.dumps if as_json else table)(store.describe(path))
+    else:
         index = posixpath.basename(prepared_files(path)[1])
         raise UserError(f"{path} is neither a run (no run.json) nor prepared data (no {index}).")
-    return store.describe(path)
-
-
-def render(facts: dict[str, Any]) -> str:
-    return table(_run_lines(facts) if "checkpoints" in facts else facts)
 
 
 def table(facts: dict[str, Any]) -> str:
@@ -33,23 +36,32 @@ def table(facts: dict[str, Any]) -> str:
     )
 
 
-def _run_lines(run: dict[str, Any]) -> dict[str, Any]:
-    def trend(rows: list[dict[str, Any]]) -> str | None:
-        ends = rows[:1] + rows[1:][-1:]
-        known = [f"{row['loss']:.4f} at step {row['step']}" for row in ends if row["loss"]]
+def _run_json(run: dict[str, Any], logged: MetricsTable) -> Iterator[str]:
+    """`json.dumps(metrics.summary(run))`."""
+    yield json.dumps({key: value for key, value in run.items() if key != "job"}).removesuffix("}")
+    for key, kind in (("starts", "start"), ("metrics", "step"), ("validation", "validation")):
+        yield f', "{key}": ['
+        for number, text in enumerate(logged.json_rows(kind)):
+            yield f", {text}" if number else text
+        yield "]"
+    yield f', "job": {json.dumps(run["job"])}}}'
+
+
+def _run_lines(run: dict[str, Any], logged: MetricsTable) -> dict[str, Any]:
+    def trend(kind: str) -> str | None:
+        known = [f"{loss:.4f} at step {step}" for step, loss in logged.end_losses(kind) if loss]
         return ", ".join(known) or None
 
-    starts, metrics = run["starts"], run["metrics"]
-    speed, mfu = median(metrics, "tokens_per_second"), median(metrics, "mfu")
+    speed, mfu = logged.median("tokens_per_second"), logged.median("mfu")
     return {
         "state": run["state"],
         "cause": run["cause"],
         "step": f"{run['step']} of {run['steps']}",
-        "loss": trend(metrics),
-        "validation loss": trend(run["validation"]),
+        "loss": trend("step"),
+        "validation loss": trend("validation"),
         "median tokens/s": speed and round(speed),
         "median MFU": mfu and f"{mfu:.1%}",
         "checkpoints": ", ".join(map(str, run["checkpoints"])) or "none",
-        "hardware": f"{starts[-1]['accelerator']}: {starts[-1]['layout']}" if starts else None,
-        "restarts": max(0, len(starts) - 1),
+        "hardware": logged.hardware,
+        "restarts": len(logged.attempts[1:]),
     }

@@ -1,13 +1,18 @@
 """The logs of the hosts and the controller, from their pieces in the stack's bucket."""
 
 import concurrent.futures
+import math
+import time
 from collections.abc import Iterator
+
+from google.api_core.exceptions import NotFound
 
 from infra.runtime.records import Records
 
 # A piece is named when its upload begins, so one can appear behind pieces that have been read.
 _LATE_SECONDS = 120
 _AT_ONCE = 32
+_PAGE = 500  # names in one request
 
 
 class LogReader:
@@ -18,24 +23,63 @@ class LogReader:
 
     def new_lines(self, last: int | None = None) -> list[str]:
         """The lines that no earlier call has seen, or only the `last` of them."""
-        folder, start = self._records.folder, None
-        if self._seen:
-            start = folder.log(float(self._split(max(self._seen))[0]) - _LATE_SECONDS, "")
-        listed = self._records.objects.generations(folder.logs, start)
-        names = [
-            name
-            for name in sorted(listed, reverse=True)
-            if name not in self._seen and self._source in (None, self._split(name)[1])
-        ]
+        if last is not None and not self._seen:
+            return self._tail(last)
+        listed = self._names(self._newest() - _LATE_SECONDS if self._seen else 0)
+        names = [name for name in listed if name not in self._seen]
         self._seen = set(listed)
+        lines = [line for piece in self._download(names) for line in piece]
+        return lines if last is None else lines[max(0, len(lines) - last) :]
+
+    def _tail(self, count: int) -> list[str]:
         newest_first: list[str] = []
-        for lines in self._download(names):
-            newest_first += reversed(lines)
-            if last is not None and len(newest_first) >= last:
+        for start, names in self._windows():
+            self._seen.update(names)
+            pieces = self._download(names[::-1])
+            while len(newest_first) < count and (lines := next(pieces, None)) is not None:
+                newest_first += reversed(lines)
+            # The next call looks this far back, and must not take those pieces for new.
+            if self._seen and len(newest_first) >= count and start < self._newest() - _LATE_SECONDS:
                 break
-        return newest_first[:last][::-1]
+        return newest_first[:count][::-1]
+
+    def _windows(self) -> Iterator[tuple[float, list[str]]]:
+        """The start and the pieces of each span of time, going back from now.
+
+        A bucket lists only forwards. So the span widens to cross a silence of any length in a
+        few requests, and is bisected where it holds more than a page.
+        """
+        now, end, span, bisecting = time.time(), math.inf, 2.0 * _LATE_SECONDS, False
+        while end > 0:
+            start = max(0, min(now, end) - span)
+            names = self._names(start, end, _PAGE if span > 1 else None)
+            if span > 1 and len(names) == _PAGE:
+                bisecting = True
+            else:
+                yield start, names
+                end, bisecting = start, bisecting and not names
+            span = max(1, span / 2 if bisecting else span * 2 if names else span * 8)
+
+    def _names(self, start: float, end: float = math.inf, most: int | None = None) -> list[str]:
+        folder, objects = self._records.folder, self._records.objects
+        listing = objects._bucket.list_blobs(
+            prefix=folder.logs,
+            start_offset=folder.log(max(0, start), ""),
+            end_offset=folder.log(end, "") if end < math.inf else None,
+            match_glob=self._source and f"{folder.logs}*-{self._source}.log",
+            max_results=most,
+            **objects._patience,
+        )
+        try:
+            return [blob.name for blob in listing]
+        except NotFound:
+            return []
+
+    def _newest(self) -> float:
+        return float(self._split(max(self._seen))[0])
 
     def _download(self, names: list[str]) -> Iterator[list[str]]:
+        names = [name for name in names if self._source in (None, self._split(name)[1])]
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             for start in range(0, len(names), _AT_ONCE):
                 yield from pool.map(self._lines, names[start : start + _AT_ONCE])
@@ -43,8 +87,8 @@ class LogReader:
     def _lines(self, name: str) -> list[str]:
         text = (self._records.objects.read(name)[0] or b"").decode(errors="replace")
         label = "" if self._source else f"[{self._split(name)[1]}] "
-        return [label + line for line in text.splitlines()]
+        return [label + line for line in text.removesuffix("\n").split("\n") if text]
 
     def _split(self, name: str) -> tuple[str, str]:
-        time, _, source = name.removeprefix(self._records.folder.logs).partition("-")
-        return time, source.removesuffix(".log")
+        moment, _, source = name.removeprefix(self._records.folder.logs).partition("-")
+        return moment, source.removesuffix(".log")

@@ -8,10 +8,12 @@ from click.testing import CliRunner
 from trainer import runs, storage
 from trainer.cli import main
 from trainer.config import load_job
+from trainer.metrics_table import MetricsTable
 from trainer.report.accounts import accounts
 from trainer.report.chart import ticks
 
 HOSTILE = '<img src=x onerror="alert(1)">&amp;'
+DESCRIPTION = {"format": 1, "batch": 8, "tokenizer": "bytes", "data": None}
 
 
 def start(step, time):
@@ -37,10 +39,11 @@ EVENTS = [
 
 
 def test_time_and_cost_across_a_preemption():
-    spent = accounts(EVENTS)
+    with MetricsTable(EVENTS) as logged:
+        spent, free = accounts(logged), accounts(logged, dollars_per_hour=0)
     assert (spent.elapsed_seconds, spent.training_seconds) == (3600, 27 * 50)
     assert spent.dollars == pytest.approx(128 * (1100 + 700) / 3600)
-    assert accounts(EVENTS, dollars_per_hour=0).dollars == 0
+    assert free.dollars == 0
 
 
 class Page(html.parser.HTMLParser):
@@ -60,8 +63,9 @@ def test_runs_are_compared_and_users_text_stays_text(tmp_path):
     for name, events in ((HOSTILE, EVENTS), ("unstarted", [])):
         run = runs.Run(tmp_path / name)
         job = load_job("tiny", [f"data.train={HOSTILE}", f"seed={len(events)}"])
-        storage.write_json(run.description_file, {"format": 1, "job": job.to_dict()})
-        storage.write_json(run.status_file, {"format": 1, "state": "failed", "cause": HOSTILE})
+        storage.write_json(run.description_file, DESCRIPTION | {"job": job.to_dict()})
+        status = {"format": 1, "state": "failed", "cause": HOSTILE, "step": 0, "updated": 0}
+        storage.write_json(run.status_file, status)
         lines = "".join(json.dumps(event) + "\n" for event in events)
         storage.write(run.metrics_folder / "000001.jsonl", lines.encode())
 

@@ -1,10 +1,10 @@
 """Where a run's time and money went, from its events."""
 
 import dataclasses
-from typing import Any
 
 from trainer import catalog, hardware
 from trainer.errors import UserError
+from trainer.metrics_table import Attempt, MetricsTable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,42 +14,24 @@ class Accounts:
     dollars: float | None
 
 
-def accounts(events: list[dict[str, Any]], dollars_per_hour: float | None = None) -> Accounts:
+def accounts(logged: MetricsTable, dollars_per_hour: float | None = None) -> Accounts:
     """The hardware is paid for while a trainer runs, at the list price unless one is given."""
-    attempts: list[list[dict[str, Any]]] = []
-    for event in events:
-        if event["event"] == "start":
-            attempts.append([])
-        if attempts:
-            attempts[-1].append(event)
-    if not attempts:
+    timed = [attempt for attempt in logged.attempts if attempt.began is not None]
+    if not timed:
         return Accounts(0, 0, None)
-
-    step_seconds: list[tuple[range, float]] = []
     costs = []
-    for start, *rest in attempts:
-        reached = start["step"]
-        step_seconds = [(range(r.start, min(r.stop, reached)), s) for r, s in step_seconds]
-        for event in rest:
-            if event["event"] == "step":
-                step_seconds.append((range(reached, event["step"]), event["step_seconds"]))
-                reached = event["step"]
-        price = _list_price(start) if dollars_per_hour is None else dollars_per_hour
-        hours = ([start, *rest][-1]["time"] - _began(start)) / 3600
-        costs.append(None if price is None else price * hours)
+    for attempt in timed:
+        price = _list_price(attempt) if dollars_per_hour is None else dollars_per_hour
+        costs.append(None if price is None else price * attempt.seconds / 3600)
     return Accounts(
-        elapsed_seconds=events[-1]["time"] - _began(attempts[0][0]),
-        training_seconds=sum(len(steps) * seconds for steps, seconds in step_seconds),
+        elapsed_seconds=timed[-1].ended - (timed[0].began or 0),
+        training_seconds=logged.training_seconds(),
         dollars=None if None in costs else sum(filter(None, costs)),
     )
 
 
-def _began(start: dict[str, Any]) -> float:
-    return start["time"] - start["startup_seconds"]
-
-
-def _list_price(start: dict[str, Any]) -> float | None:
+def _list_price(attempt: Attempt) -> float | None:
     try:
-        return catalog.dollars_per_hour(hardware.accelerator(start["accelerator"], start["slices"]))
+        return catalog.dollars_per_hour(hardware.accelerator(attempt.accelerator, attempt.slices))
     except UserError:  # a CPU, or another machine that nobody rents from the table
         return None

@@ -1,9 +1,10 @@
 """A line chart as SVG. Only numbers go into it, so nothing here needs escaping."""
 
 import dataclasses
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 230, 52, 386, 10, 200
 _MOST_POINTS = 500
@@ -13,18 +14,18 @@ Point = tuple[float, float]
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    points: list[Point]
+    points: list[Point]  # as `thinned` leaves them
     restarts: list[int]
     checkpoints: list[int]
 
 
 def chart(series: Sequence[Series], last_step: int, label: Callable[[float], str]) -> str:
-    lines = [_thinned(one.points) for one in series]
+    lines = [one.points for one in series]
     values = [value for line in lines for _, value in line]
     levels = ticks(min(values), max(values))
 
     def x(step: float) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * step / last_step:.1f}"
+        return f"{LEFT + (RIGHT - LEFT) * step / max(last_step, 1):.1f}"
 
     def y(value: float) -> str:
         return f"{BOTTOM - (BOTTOM - TOP) * (value - levels[0]) / (levels[-1] - levels[0]):.1f}"
@@ -69,8 +70,13 @@ def compact(value: float) -> str:
     return f"{value:.4g}"
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Means of neighbours, for a long run."""
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
-    groups = (points[start : start + size] for start in range(0, len(points), size))
+def thinned(points: Iterable[Point], count: int) -> list[Point]:
+    """Means of neighbours, for a long run of `count` points."""
+    size, rest = max(1, math.ceil(count / _MOST_POINTS)), iter(points)
+    groups = iter(lambda: list(itertools.islice(rest, size)), [])
     return [(group[-1][0], statistics.fmean(value for _, value in group)) for group in groups]
+
+
+def spaced(steps: Iterable[int], last_step: int) -> list[int]:
+    """One step for each pixel that any of these would mark."""
+    return list({step * WIDTH // max(last_step, 1): step for step in steps}.values())

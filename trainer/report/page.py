@@ -1,23 +1,25 @@
 """The report's page. It has no script and loads nothing, and all that users wrote is escaped."""
 
+import contextlib
 import datetime
 import html
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer import jobfile, metrics, runs
+from trainer.metrics_table import MetricsTable
 from trainer.report.accounts import accounts
-from trainer.report.chart import Series, chart, compact
+from trainer.report.chart import Series, chart, compact, spaced, thinned
 
 _CHARTS: list[tuple[str, str, str, Callable[[float], str]]] = [
-    ("Loss", "metrics", "loss", compact),
+    ("Loss", "step", "loss", compact),
     ("Validation loss", "validation", "loss", compact),
-    ("Learning rate", "metrics", "learning_rate", compact),
-    ("Gradient norm", "metrics", "gradient_norm", compact),
-    ("Tokens a second", "metrics", "tokens_per_second", compact),
-    ("MFU", "metrics", "mfu", lambda share: f"{100 * share:.4g}%"),
+    ("Learning rate", "step", "learning_rate", compact),
+    ("Gradient norm", "step", "gradient_norm", compact),
+    ("Tokens a second", "step", "tokens_per_second", compact),
+    ("MFU", "step", "mfu", lambda share: f"{100 * share:.4g}%"),
 ]
 
 Facts = dict[str, Any]
@@ -28,11 +30,12 @@ def render(folders: Sequence[str], dollars_per_hour: float | None = None) -> str
     names = [run.folder.name for run in opened]
     if len(set(names)) < len(names):
         names = [os.fspath(run.folder) for run in opened]
-    events = [metrics.events(run) for run in opened]
-    facts = [metrics.summary(run, logged) for run, logged in zip(opened, events, strict=True)]
-    overviews = [_overview(*pair, dollars_per_hour) for pair in zip(facts, events, strict=True)]
+    facts = [metrics.overview(run) for run in opened]
     jobs = [dict(jobfile.flatten(one["job"])) for one in facts]
-    charts = "".join(_figure(facts, events, *described) for described in _CHARTS)
+    with contextlib.ExitStack() as exits:
+        tables = [exits.enter_context(MetricsTable(metrics.stream(run))) for run in opened]
+        overviews = [_overview(*pair, dollars_per_hour) for pair in zip(facts, tables, strict=True)]
+        charts = "".join(_figures(tables))
     style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
     title = html.escape(", ".join(names))
     price = "the on-demand list price" if dollars_per_hour is None else "the price given"
@@ -56,50 +59,48 @@ starts. The cost is for the time that a trainer ran, at {price}.</p>
 """
 
 
-def _overview(run: Facts, events: list[Facts], dollars_per_hour: float | None) -> Facts:
-    spent, starts = accounts(events, dollars_per_hour), run["starts"]
-    speed, mfu = (metrics.median(run["metrics"], name) for name in ("tokens_per_second", "mfu"))
+def _overview(run: Facts, logged: MetricsTable, dollars_per_hour: float | None) -> Facts:
+    spent = accounts(logged, dollars_per_hour)
+    speed, mfu = logged.median("tokens_per_second"), logged.median("mfu")
 
-    def last_loss(rows: list[Facts]) -> str | None:
-        return f"{rows[-1]['loss']:.4f}" if rows and rows[-1]["loss"] is not None else None
+    def last_loss(kind: str) -> str | None:
+        ends = logged.end_losses(kind)
+        return f"{ends[-1][1]:.4f}" if ends and ends[-1][1] is not None else None
 
     elapsed = spent.elapsed_seconds
     return {
         "State": run["state"],
         "Cause": run["cause"],
         "Step": f"{run['step']:,} of {run['steps'] or run['step']:,}",
-        "Loss": last_loss(run["metrics"]),
-        "Validation loss": last_loss(run["validation"]),
-        "Hardware": f"{starts[-1]['accelerator']}: {starts[-1]['layout']}" if starts else None,
+        "Loss": last_loss("step"),
+        "Validation loss": last_loss("validation"),
+        "Hardware": logged.hardware,
         "Median tokens a second": speed and f"{speed:,.0f}",
         "Median MFU": mfu and f"{mfu:.1%}",
-        "Restarts": max(0, len(starts) - 1),
+        "Restarts": len(logged.attempts[1:]),
         "Elapsed": datetime.timedelta(seconds=round(elapsed)),
         "Time training": f"{spent.training_seconds / elapsed:.0%}" if elapsed else None,
         "Cost": "no price for this hardware" if spent.dollars is None else f"${spent.dollars:,.2f}",
     }
 
 
-def _figure(
-    facts: list[Facts],
-    events: list[list[Facts]],
-    title: str,
-    rows: str,
-    name: str,
-    label: Callable[[float], str],
-) -> str:
-    series = [
-        Series(
-            points=[(row["step"], row[name]) for row in run[rows] if row.get(name) is not None],
-            restarts=[start["step"] for start in run["starts"][1:]],
-            checkpoints=[event["step"] for event in metrics.history(logged, "checkpoint")],
+def _figures(tables: list[MetricsTable]) -> Iterator[str]:
+    last = max(logged.last_step for logged in tables)
+    marks = [
+        (
+            spaced((attempt.step for attempt in logged.attempts[1:]), last),
+            spaced(logged.steps("checkpoint"), last),
         )
-        for run, logged in zip(facts, events, strict=True)
+        for logged in tables
     ]
-    steps = [event["step"] for logged in events for event in logged]
-    recorded = any(one.points for one in series)
-    body = chart(series, max(steps), label) if recorded else "<p>Not recorded.</p>"
-    return f"<figure><figcaption>{title}</figcaption>{body}</figure>"
+    for title, kind, name, label in _CHARTS:
+        series = [
+            Series(thinned(logged.points(kind, name), logged.count(kind, name)), *marked)
+            for logged, marked in zip(tables, marks, strict=True)
+        ]
+        recorded = any(one.points for one in series)
+        body = chart(series, last, label) if recorded else "<p>Not recorded.</p>"
+        yield f"<figure><figcaption>{title}</figcaption>{body}</figure>"
 
 
 def _table(names: list[str], columns: list[Facts], mark_differences: bool = False) -> str:
