@@ -11,16 +11,15 @@ def require_same_ids(store: Store, tokenizer: Tokenizer, name: str) -> None:
     """Refuses data in which an id stands for another token. `name` is the job's tokenizer."""
     if not (made := store.description):
         return
-    fingerprints = {tokenizer.fingerprint}
-    if "added_tokens" not in made and (earlier := tokenizer.origin.format_1_fingerprint):
-        fingerprints.add(earlier)
+    fingerprints = {tokenizer.fingerprint, tokenizer.origin.bare_fingerprint} - {None}
+    is_known = fingerprints & {made["tokenizer_fingerprint"], made.get("bare_fingerprint")}
     ours, theirs = tokenizer.added_tokens(), _added_tokens(store)
     clashes = [
         f", in which id {number} is {token}"
         for number, token in theirs.items()
         if ours.get(number, token) != token and number <= made["largest_id"]
     ]
-    if made["tokenizer_fingerprint"] not in fingerprints or clashes:
+    if not is_known or clashes:
         raise UserError(
             f"{store.name} was made with another tokenizer ({made['tokenizer']}"
             f"{''.join(clashes[:1])}) than the job's ({name}). Set tokenizer to that one, or "
@@ -42,12 +41,11 @@ def differences(store: Store, tokenizer: Tokenizer, joins_pairs: bool) -> Iterat
     if store.kind == "pairs" and made.get("joined_pairs", False) != joins_pairs:
         flag, fault = ("join-pairs", "gains") if joins_pairs else ("no-join-pairs", "lacks")
         yield f"For this model, each target {fault} a leading space. Prepare it with --{flag}."
-    if "added_tokens" in made:
-        if new := tokenizer.added_tokens().keys() - _added_tokens(store).keys():
-            token = tokenizer.added_tokens()[min(new)]
-            yield f"Its tokenizer lacked {token}. Prepare it again if the text holds that token."
-    elif made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
-        yield "It was made without the tokenizer's settings and added tokens. Prepare it again."
+    ours = tokenizer.added_tokens()
+    if made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
+        yield "It was made with the same vocabulary under other settings. Prepare it again."
+    elif "added_tokens" in made and (new := ours.keys() - _added_tokens(store).keys()):
+        yield f"Its tokenizer lacked {ours[min(new)]}. Prepare it again if the text holds that."
 
 
 def _added_tokens(store: Store) -> dict[int, str]:

@@ -194,6 +194,7 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
         "kind": conversion.kind,
         "tokenizer": tokenizer.name,
         "tokenizer_fingerprint": tokenizer.fingerprint,
+        "bare_fingerprint": tokenizer.origin.bare_fingerprint,
         "added_tokens": {str(number): token for number, token in tokenizer.added_tokens().items()},
         "end_id": tokenizer.eos_id,
         "joined_pairs": conversion.joins_pairs,

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from trainer.data.prepare import joins_pairs
 from trainer.errors import UserError
 from trainer.inference.generation import Generator, Request
 from trainer.inference.options import Sampling
@@ -111,8 +112,9 @@ def _limits(session: Session, encoded: list[list[int]], wanted: int) -> list[int
 
 
 def _decode(session: Session, prompt: Sequence[int], ids: list[int]) -> str:
-    decode = session.tokenizer.decode
-    if session.job.objective == "next_token":  # on its own, a first piece may lose its space
+    decode, job = session.tokenizer.decode, session.job
+    # On its own, a first piece may lose its space.
+    if job.objective == "next_token" or joins_pairs(session.tokenizer, not job.encoder_length):
         before, whole = decode(prompt), decode([*prompt, *ids])
         if whole.startswith(before):
             return whole[len(before) :]

@@ -100,6 +100,17 @@ def test_added_tokens_are_part_of_what_made_the_data(tmp_path, capsys):
     assert "lacked <a>" in capsys.readouterr().err
 
 
+def test_a_folder_and_its_vocabulary_alone_open_each_others_data(tmp_path, capsys):
+    folder = written("bert, cased in the config alone", tmp_path / "folder")
+    alone = write(tmp_path / "alone", {"tokenizer.json": (folder / "tokenizer.json").read_bytes()})
+    text = write_jsonl(tmp_path / "a.jsonl", sentences(20))
+    write(folder, {"tokenizer_config.json": added({6: "The"})})
+    for maker, reader in ((folder, alone), (alone, folder)):
+        run_prepare(text, tmp_path / "out", "--overwrite", tokenizer=maker)
+        assert opened(tmp_path, tmp_path / "out", tokenizer=str(reader)).train
+        assert "under other settings" in capsys.readouterr().err
+
+
 @pytest.fixture
 def released(tmp_path):
     """What 34c0a66 made of two folders that it misread: it lost each one's start token."""

@@ -33,8 +33,8 @@ class Origin:
 
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     model_type: str | None = None
-    format_1_fingerprint: str | None = None
-    """What data of format 1 records for this folder, of which it read only the vocabulary."""
+    bare_fingerprint: str | None = None
+    """Of its vocabulary's file without the settings, which is all that format 1 read."""
 
 
 class Tokenizer(abc.ABC):
@@ -254,5 +254,5 @@ class HuggingFace(Tokenizer):
         if self.format == 1:
             return () if after else before[:1]
         # An encoder's [CLS] opens a sequence, which masked_lm builds itself, and not a document.
-        is_encoder = "cls_token" in self._config or self.token_id("<mask>") is not None
-        return () if after and is_encoder else before
+        like_roberta = "bos_token" not in self._config and self.token_id("<mask>") is not None
+        return () if after and ("cls_token" in self._config or like_roberta) else before

@@ -195,7 +195,9 @@ def _hub_reader(repository: str) -> Read:
                     f"The tokenizer {repository} is not on this disk, and the Hugging Face Hub did "
                     f"not give it: {str(error).splitlines()[0]}\n{KINDS}"
                 ) from None
-            if base in TOKENIZER_SETTINGS:
+            response = getattr(error.__cause__ or error, "response", None)
+            refused = response is not None and response.status_code in (403, 404)  # as mirrors do
+            if base in TOKENIZER_SETTINGS and not refused:
                 click.echo(f"The Hub did not say whether {repository} has a {base}.", err=True)
             return None
 

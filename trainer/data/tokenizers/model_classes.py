@@ -31,6 +31,8 @@ _USUAL_CLASSES = {
     ("llama", "Unigram"): "LlamaTokenizer",
     ("t5", "Unigram"): "T5Tokenizer",
     ("bert", "WordPiece"): "BertTokenizer",
+    ("roberta", "BPE"): "RobertaTokenizer",
+    ("xlm-roberta", "Unigram"): "XLMRobertaTokenizer",
 }
 _LISTED = "added_tokens_decoder"
 _STEPS = ("normalizer", "pre_tokenizer", "model", "decoder")
@@ -65,7 +67,7 @@ class ModelFolder:
         keeps_class = is_named or (same and CONFIG in self.files and bool(class_.model))
         carried = self._carried(tokenizer, keeps_class)
         model_type = self.model.get("model_type")
-        tokenizer.origin = Origin(carried, model_type, self._format_1_fingerprint())
+        tokenizer.origin = Origin(carried, model_type, self._bare_fingerprint())
         return tokenizer
 
     def _class(self) -> tuple[Any, bool]:
@@ -205,7 +207,7 @@ class ModelFolder:
         found = next(name for name in TOKENIZER_FILES if name in self.files)
         return self.files[found] if found.endswith(".model") else None
 
-    def _format_1_fingerprint(self) -> str | None:
+    def _bare_fingerprint(self) -> str | None:
         with contextlib.suppress(UserError):  # it had no end token, so it made no data
             if model := self._pieces():
                 return SentencePiece(self.name, model).fingerprint
