@@ -214,6 +214,14 @@ def test_files_saved_on_windows_read_and_export_the_same(name, tmp_path):
     assert_agrees(judge.reading(exported(ours, folders()[name][0], tmp_path), TEXTS), ours)
 
 
+@pytest.mark.parametrize("line_end", [b"\r", b" \n", b"\n\n"])
+def test_merges_read_the_same_however_their_lines_end(line_end, tmp_path):
+    file = written("gpt2, vocab.json alone", tmp_path) / "merges.txt"
+    expected = facts(load_tokenizer(tmp_path))
+    file.write_bytes(file.read_bytes().replace(b"\n", line_end))
+    assert facts(load_tokenizer(tmp_path)) == expected
+
+
 def test_no_code_of_a_folders_runs_and_pytorch_is_not_imported(tmp_path):
     folder = written("llama 3, with a template file", tmp_path)
     remote = {"tokenizer_class": "OwnTokenizer", "eos_token": "<e>"}
@@ -250,6 +258,8 @@ assert not sys.modules.keys() & {"torch", "jax"}
         ({CONFIG: added({300: "<|turn|>"})}, "the id 300, but the next free id is 291"),
         ({CONFIG: added({290: "<|turn|>"})}, r"the id 290, but that id is <\|endoftext"),
         ({"added_tokens.json": "{"}, "added_tokens.json is not JSON"),
+        ({CONFIG: ""}, "tokenizer_config.json is not JSON"),
+        ({"merges.txt": ""}, "needs merges.txt, which is missing or empty"),
         ({CONFIG: "[]"}, "must hold one JSON object"),
         ({CONFIG: {"added_tokens_decoder": 3}}, "cannot be read as a tokenizer"),
     ],

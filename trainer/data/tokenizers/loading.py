@@ -142,9 +142,8 @@ def _vocabulary(
         return tokenizers.Tokenizer.from_str(text), {"tokenizer.json": text.encode()}
     # Megatron names the pair gpt2-vocab.json and gpt2-merges.txt.
     beside = base.replace("vocab.json", "merges.txt") if "vocab.json" in base else "merges.txt"
-    if (written := read(beside)) is None:
-        raise UserError(f"The tokenizer {name} needs {beside} beside it.")
-    merges = written.decode("utf-8-sig").replace("\r\n", "\n")
+    lines = _required(name, beside, read).removeprefix(codecs.BOM_UTF8).splitlines()
+    merges = b"".join(line.strip() + b"\n" for line in lines if line.strip()).decode()
     pair = {"vocab.json": text.encode(), "merges.txt": merges.encode()}
     return formats.from_merges(parsed, merges, config), pair
 
@@ -161,7 +160,7 @@ def _required(name: str, base: str, read: Read) -> bytes:
 
 def _json(read: Read, base: str) -> Config:
     try:
-        value = json.loads(read(base) or "{}")
+        value = {} if (content := read(base)) is None else json.loads(content)
     except ValueError as error:
         raise ValueError(f"{base} is not JSON: {error}") from None
     if not isinstance(value, dict):
