@@ -28,6 +28,7 @@ _UNUSABLE = {
     r"^gs://.*[\x00-\x1f\x7f-\x9f]|\x00": "a control character",
     r"^gs://.*/\.\.(/|$)": "a part named `..`",
     r"(?s)^/.*\\": "a backslash",
+    r"^//": "a top folder named gs, s3, az or hf",  # see storage.path
     r"(?s)^/.*(gs:|\.__lock)(/|$)": "a folder whose name ends in `gs:` or `.__lock`",
 }
 _LONGEST_PATH = 850
@@ -143,7 +144,9 @@ class Run:
         """Whether a save or a deletion was cut short here, which is not damage."""
         folder = self.checkpoint_folder(step)
         names = [name for name in storage.children(folder) if name[0] != "."]
-        return MANIFEST not in names and (INCOMPLETE in names or not names)
+        if not names:  # on a disk, a folder is made before its marker and removed after it
+            return os.path.isdir(folder)
+        return INCOMPLETE in names and MANIFEST not in names
 
     def checkpoints(self) -> list[int]:
         """The steps whose checkpoints have a manifest. Only the newest manifests are opened."""

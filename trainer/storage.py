@@ -36,10 +36,12 @@ def path(name: str | os.PathLike[str]) -> epath.Path:
     """An absolute path, or a `gs://` one."""
     text = os.fspath(name)
     if text.startswith("gs://"):
+        if not re.match(r"gs://[^\W_]([\w.-]*[^\W_])?(/|$)", text, re.ASCII):
+            raise UserError(f"{text} does not begin with a bucket's name. Write gs://BUCKET/PATH.")
         return epath.Path(text)
     if "://" in text:
         raise UserError(f"{text} is neither a local path nor a gs:// one.")
-    local = os.path.abspath(os.path.expanduser(text))
+    local = "/" + os.path.abspath(os.path.expanduser(text)).lstrip("/")  # abspath leaves two
     # epath takes /hf/x for hf://x, and so on. With a second slash it stays a local path.
     return epath.Path(re.sub(r"^/(?=(gs|s3|az|hf)(/|$))", "//", local))
 
@@ -111,8 +113,13 @@ def children(folder: epath.Path) -> list[str]:
     """The names directly in `folder`, sorted; none if it does not exist."""
     if not in_bucket(folder):
         return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    from google.api_core.exceptions import NotFound
+
     prefix, listing = _list(folder, delimiter="/")
-    names = [item.name for item in listing] + list(listing.prefixes)
+    try:
+        names = [item.name for item in listing] + list(listing.prefixes)
+    except NotFound:  # nor does its bucket
+        return []
     return sorted({name.removeprefix(prefix).rstrip("/") for name in names} - {""})
 
 

@@ -156,7 +156,7 @@ class CheckpointStore:
         """With no sound checkpoint, starting from step 0 is right only if there never was one."""
         status, faults = self._run.status(), dict(self._faults)
         saved = status.get("checkpoint")
-        if saved and saved not in self._inherited:
+        if saved and saved not in faults and storage.read(self._marker(saved)) is None:
             faults[saved] = "it is gone"
         if status and not saved and len(faults) == 1:
             # The first release took its marker off a moment before it wrote the manifest.

@@ -11,22 +11,28 @@ import jax.numpy as jnp
 HASHED = ("weights", "optimizer")
 
 
-def hash_of(array: jax.Array, origin: jax.Array | None = None) -> jax.Array:
-    """The hashes of an array's blocks, each given its `origin`, add up to that of the whole."""
+def digest_array(array: jax.Array, origin: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Whether it is finite, and its hash, which is the sum of its blocks', each at its `origin`."""
     mixed = jax.lax.bitcast_convert_type(array, jnp.uint32)
     for axis in range(array.ndim):
         mixed += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
         if origin is not None:
             mixed += origin[axis]
         mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1)
-    return (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
+    # One reduction for both. For a plain sum, XLA on a CPU first stores all of `mixed`.
+    return jax.lax.reduce(
+        (jnp.isfinite(array), mixed ^ (mixed >> 13)),
+        (True, jnp.uint32(0)),
+        lambda a, b: (a[0] & b[0], a[1] + b[1]),
+        range(array.ndim),
+    )
 
 
 def digest(state: Any) -> tuple[jax.Array, Any]:
-    """Whether the weights and the optimizer's state are finite, and a tree of their hashes."""
-    arrays = {key: state[key] for key in HASHED}
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(arrays)]).all()
-    return finite, jax.tree.map(hash_of, arrays)
+    """Whether the weights and any optimizer's state are finite, and a tree of their hashes."""
+    arrays, structure = jax.tree.flatten({key: state[key] for key in HASHED if key in state})
+    finite, hashes = zip(*map(digest_array, arrays), strict=True)
+    return jnp.stack(finite).all(), structure.unflatten(hashes)
 
 
 def by_name(tree: Any) -> dict[str, Any]:

@@ -91,15 +91,12 @@ class StoredArrays:
     def hashes(self, share: int, shares: int) -> dict[str, int]:
         """The sums of the hashes of every `shares`-th chunk, read one at a time."""
         names = [name for name in self.names() if name.partition(".")[0] in fingerprints.HASHED]
-        arrays, sums, hash_of = (
-            self.open(names),
-            dict.fromkeys(names, 0),
-            jax.jit(fingerprints.hash_of),
-        )
+        arrays, sums = self.open(names), dict.fromkeys(names, 0)
+        digest = jax.jit(fingerprints.digest_array)
         chunks = [(name, chunk) for name in names for chunk in _chunks(arrays[name])]
         for name, chunk in chunks[share::shares]:
             origin = np.array([part.start for part in chunk], np.uint32)
-            sums[name] += int(hash_of(arrays[name][chunk].read().result(), origin))
+            sums[name] += int(digest(arrays[name][chunk].read().result(), origin)[1])
         return sums
 
 

@@ -13,6 +13,10 @@ from trainer.training import checkpoints, fingerprints
 from trainer.training.checkpoint_store import CheckpointStore
 from trainer.training.stored_arrays import INDEX, Damaged, StoredArrays
 
+_MOST_TO_READ_TWICE = 4 * 2**30
+
+_digest = jax.jit(fingerprints.digest)
+
 
 class StoredWeights:
     """Every process makes one, and reads the same weights."""
@@ -24,11 +28,11 @@ class StoredWeights:
         self._store.require_sound(step)
         manifest = self._store.manifest(step)
         self._hashes: dict[str, int] | None = manifest.get("hashes")
-        # The first release stored only the fingerprint of the whole state. That is three times the
-        # weights, too much to download where a bucket's checksums already cover every array.
-        if self._hashes is None and not (
-            storage.in_bucket(run.folder) and INDEX in manifest["files"]
-        ):
+        # The first release stored only the fingerprint of the whole state, which is three times the
+        # weights. A large one is left to its checksums, if they cover the arrays.
+        size = sum(file["bytes"] for file in manifest["files"].values())
+        is_covered = size > _MOST_TO_READ_TWICE and INDEX in manifest["files"]
+        if self._hashes is None and not is_covered:
             try:
                 self._hashes = self._hash_everything(manifest["fingerprint"])
             except Damaged as error:
@@ -47,7 +51,7 @@ class StoredWeights:
         abstract = {name: like.update(dtype=jnp.float32) for name, like in wanted.items()}
         state = checkpoints.restore(self._folder, {"weights": abstract})
         if self._hashes is not None:
-            for name, found in fingerprints.as_numbers(_hash_tree(state)).items():
+            for name, found in fingerprints.as_numbers(_digest(state)[1]).items():
                 if found != self._hashes.get(name):
                     fault = f"it is damaged, {name} does not match its fingerprint"
                     raise self._store.unusable(self._step, fault)
@@ -62,8 +66,3 @@ class StoredWeights:
         if fingerprints.fingerprint(hashes) != fingerprint:
             raise Damaged("its arrays do not match its fingerprint")
         return hashes
-
-
-@jax.jit
-def _hash_tree(tree: dict[str, Weights]) -> dict[str, Weights]:
-    return jax.tree.map(fingerprints.hash_of, tree)

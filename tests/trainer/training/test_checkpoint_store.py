@@ -149,6 +149,16 @@ def test_a_run_with_no_sound_checkpoint_is_stopped_and_left_as_it_is(run, store,
     assert storage.sizes(run.folder) == before
 
 
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_emptied_or_unreachable_checkpoint_is_no_reason_to_start_again(tmp_path, linked):
+    run, folder = Run(tmp_path), tmp_path / "checkpoints/2"
+    folder.parent.mkdir()
+    folder.symlink_to(tmp_path / "unmounted") if linked else folder.mkdir()
+    say_saved(run, 2)
+    with pytest.raises(UserError, match="No checkpoint of"):
+        resume(attempt(run))
+
+
 @pytest.mark.parametrize("marked", [True, False])
 def test_a_first_checkpoint_that_was_cut_short_is_no_damage(run, store, marked):
     begin(store, 1), store.list_files(1), say_saved(run, None)

@@ -91,8 +91,11 @@ def test_a_run_at_an_odd_path_resumes_as_any_other(trained, folder):
     [
         ("a\\b/run", "backslash"),
         ("logs:/run", "ends in `gs:`"),
+        ("/hf/run", "top folder"),
         ("run.__lock", "`.__lock`"),
         ("caf\udce9", "not UTF-8"),
+        ("gs:///runs", "bucket's name"),
+        ("gs://runs#1/a", "bucket's name"),
         ("gs://runs/a/../b", "`..`"),
         ("gs://runs/a\tb", "control character"),
         ("gs://runs/" + "é" * 450, "850 bytes"),
@@ -104,8 +107,13 @@ def test_a_path_that_cannot_work_is_refused(path, cause):
         identity.existing_description(Run(path))
 
 
+def test_a_bucket_that_does_not_exist_is_named(cloud):
+    with pytest.raises(UserError, match="The bucket of gs://absent/a does not exist"):
+        train("gs://absent/a")
+
+
 def test_a_local_folder_is_never_taken_for_a_url():
-    assert [str(storage.path(f"/{top}/run") / "x") for top in ("gs", "hf", "gsx")] == [
+    assert [str(storage.path(f"/{top}/run") / "x") for top in ("gs", "hf", "/gsx")] == [
         "//gs/run/x",
         "//hf/run/x",
         "/gsx/run/x",
@@ -143,7 +151,7 @@ def test_hashes_of_stored_chunks_add_up_to_that_of_the_array(tmp_path, seed):
     folder = storage.path(tmp_path / "state")
     save(folder, {"weights": {"w": jax.device_put(array, sharding)}})
     shares = [StoredArrays.at(folder).hashes(share, 3)["weights.w"] for share in range(3)]
-    assert sum(shares) % 2**32 == int(jax.jit(fingerprints.hash_of)(array))
+    assert sum(shares) % 2**32 == int(jax.jit(fingerprints.digest_array)(array)[1])
 
 
 @pytest.mark.parametrize("released", [False, True])
