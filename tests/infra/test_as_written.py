@@ -10,10 +10,12 @@ from infra.as_written import require_as_written
 from infra.planning import offline
 from infra.policy import rules
 from infra.project import find_project, write_project
+from infra.rehearsal.cloud import Cloud
+from infra.rehearsal.engine import Engine, EngineError
 from infra.setup.files import record
 from infra.stack import place
 from tests.processes import started
-from tests.stacks import PROJECT, tool
+from tests.stacks import IMAGE, PROJECT, tool
 from trainer.errors import UserError
 
 SPELLINGS = (  # noqa: SIM905
@@ -67,6 +69,18 @@ def test_a_value_that_pulumi_would_change_is_refused(tmp_path, lines, message):
     with pytest.raises(UserError, match=re.escape(message)):
         offline.plan(project, "v3-8")
     assert place("v3-8", project.config("v3-8")).project == PROJECT  # `stop` still reaches it
+
+
+@pytest.mark.slow
+def test_pulumi_itself_refuses_it(tmp_path):
+    tool("pulumi")
+    with Cloud(tmp_path / "cloud", PROJECT) as cloud:
+        engine = Engine(cloud, tmp_path / "project", "v3-8")
+        engine.configure({"image": IMAGE, "max_dollars": 500})
+        file = find_project(engine.folder).stack_file("v3-8")
+        file.write_text(re.sub("max_dollars: .*", "max_dollars: 0500", file.read_text()))
+        with pytest.raises(EngineError, match="max_dollars as 320"):
+            engine.up()
 
 
 def test_other_spellings_of_the_same_value_pass(tmp_path):
