@@ -93,8 +93,8 @@ def resumable(job: Job, run: Run) -> tuple[Job, str | None]:
         return job, None
     keys = ", ".join(f"model.{key}" for key in overrides.changes(run.job().model, job.overrides))
     warning = (
-        f"{run.folder} began with the settings of {job.init_from} and keeps them, so the job's "
-        f"{keys} has no effect. Remove it, or choose another output."
+        f"{run.folder} began with the settings of {job.init_from} and keeps them, so setting "
+        f"{keys} has no effect. Choose another output to start afresh."
     )
     return job.without_overrides(), warning if keys else None
 
