@@ -60,7 +60,7 @@ def _typed_options(options: Any) -> dict[str, OptionValue] | None:
 def _from_text(text: str) -> OptionValue:
     if re.fullmatch(r"-?[0-9]+", text):
         return int(text)
-    if re.fullmatch(r"-?[0-9]*\.[0-9]+", text):
+    if re.fullmatch(r"-?[0-9]*\.[0-9]+([eE][-+][0-9]+)?", text):
         return float(text)
     return {"true": True, "false": False}.get(text.lower(), text)
 

@@ -5,8 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 
-from google.api_core.exceptions import NotFound
-
 from infra.runtime.records import Records
 
 # A piece is named when its upload begins, so one can appear behind pieces that have been read.
@@ -61,19 +59,15 @@ class LogReader:
             span = max(1, span / 2 if bisecting else span * 2 if names else span * 8)
 
     def _names(self, start: float, end: float = math.inf, most: int | None = None) -> list[str]:
-        folder, objects = self._records.folder, self._records.objects
-        listing = objects._bucket.list_blobs(
-            prefix=folder.logs,
+        folder = self._records.folder
+        listed = self._records.objects.generations(
+            folder.logs,
             start_offset=folder.log(max(0, start), ""),
             end_offset=folder.log(end, "") if end < math.inf else None,
             match_glob=self._source and f"{folder.logs}*-{self._source}.log",
             max_results=most,
-            **objects._patience,
         )
-        try:
-            return [blob.name for blob in listing]
-        except NotFound:
-            return []
+        return list(listed)
 
     def _newest(self) -> float:
         return float(self._split(max(self._seen))[0])

@@ -47,8 +47,9 @@ class Objects:
         with contextlib.suppress(NotFound):
             self._bucket.delete_blob(name, **self._patience)
 
-    def generations(self, prefix: str, start: str | None = None) -> dict[str, int]:
-        listing = self._bucket.list_blobs(prefix=prefix, start_offset=start, **self._patience)
+    def generations(self, prefix: str, **limits: Any) -> dict[str, int]:
+        """By name, in order. `limits` are those of `list_blobs`, such as `start_offset`."""
+        listing = self._bucket.list_blobs(prefix=prefix, **limits, **self._patience)
         try:
             return {blob.name: blob.generation for blob in listing}
         except NotFound:

@@ -7,6 +7,7 @@ import yaml
 
 from trainer import metrics
 from trainer.errors import UserError
+from trainer.metrics_table import MetricsTable
 from trainer.pretrained.adapters import ADAPTERS
 from trainer.pretrained.folder import Folder
 from trainer.pretrained.source import Checkpoint, Source
@@ -66,15 +67,16 @@ def _is_hub_id(origin: str) -> bool:
 
 
 def _training(source: Checkpoint) -> dict[str, str]:
-    job, events = source.run.job(), metrics.events(source.run)
+    job = source.run.job()
     batch = (source.run.description() or {})["batch"]
     facts = {
         "Objective": _OBJECTIVES[job.objective],
         "Training": f"{source.step:,} steps of {batch:,} rows of {job.sequence_length:,} tokens",
         "Optimizer": f"{job.optimizer.name}, at a rate of {job.optimizer.learning_rate:g}",
     }
-    for kind, label in (("step", "Training loss"), ("validation", "Validation loss")):
-        rows = [r for r in metrics.history(events, kind) if r["step"] <= source.step and r["loss"]]
-        if rows:
-            facts[label] = f"{rows[-1]['loss']:.4f} at step {rows[-1]['step']:,}"
+    with MetricsTable(metrics.stream(source.run)) as table:
+        for kind, label in (("step", "Training loss"), ("validation", "Validation loss")):
+            for step, loss in table.points(kind, "loss"):
+                if step <= source.step:
+                    facts[label] = f"{loss:.4f} at step {step:,}"
     return facts

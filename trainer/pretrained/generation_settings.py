@@ -49,7 +49,7 @@ class GenerationSettings:
             raise UserError(f"{file} is damaged. Restore it from a copy of the run.") from None
 
     def save(self, run: Run) -> None:
-        storage.write_json(run.folder / _IN_A_RUN, {"format": FORMAT, **vars(self)})
+        storage.write_json(run.folder / _IN_A_RUN, {"format": FORMAT, **vars(self)}, run.guard)
 
     def end_ids(self) -> list[int]:
         return [*_end_ids(self.config), *_end_ids(self.generation_config or {})]

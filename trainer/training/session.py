@@ -16,6 +16,8 @@ from trainer.parallel.layout import choose_layout
 from trainer.parallel.mesh import describe_devices
 from trainer.parallel.placement import Placement
 from trainer.parallel.watchdog import Watchdog
+from trainer.pretrained.generation_settings import GenerationSettings
+from trainer.pretrained.source import open_source
 from trainer.pretrained.weights import initial_weights
 from trainer.resolve import OVERRIDES_KEY, resolve
 from trainer.training import changes, checkpoints, compilation, fingerprints, identity, lease
@@ -153,6 +155,9 @@ class _Session:
         if data is None:
             storage.remove(self.run.tokenizer_folder, self.run.guard)
             tokenizer.save(self.run.tokenizer_folder)
+            origin = program.job.init_from
+            settings = open_source(origin).generation_settings() if origin else GenerationSettings()
+            settings.save(self.run)
 
     def _restore(
         self, program: Program, compiled: Compiled, start: int

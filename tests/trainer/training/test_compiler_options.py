@@ -88,3 +88,8 @@ def test_a_failure_that_names_no_option_is_a_mistake_if_our_own_options_compile(
 
     with pytest.raises(UserError, match=r"refuses compiler_options\.xla_a\. "):
         compile_with(Choosy(), {"xla_ours": 1, "xla_a": 1}, {"xla_ours": 1})
+
+
+def test_a_number_with_an_exponent_is_a_number(tmp_path):
+    (tmp_path / "job.yaml").write_text("base: tiny\ncompiler_options: {xla_share: 1.0e-3}\n")
+    assert load_job(str(tmp_path / "job.yaml")).compiler_options == {"xla_share": 0.001}

@@ -61,7 +61,7 @@ class Bucket(records.Objects):
         self._reach(name)
         self.cloud.objects.pop(name, None)
 
-    def generations(self, prefix, start=None):
+    def generations(self, prefix):
         self._reach(prefix)
         return {name: n for name, (_, n) in self.cloud.objects.items() if name.startswith(prefix)}
 
