@@ -16,6 +16,10 @@ HALF = "precision=float16"
 EVERY_STEP = "checkpoint.every=1", "checkpoint.keep=1"
 
 
+def rarely(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 @pytest.fixture(scope="module")
 def healthy(tmp_path_factory):
     output = tmp_path_factory.mktemp("healthy")
@@ -46,8 +50,10 @@ def blow_up(state):
     return state | {"weights": {name: w + 1e30 for name, w in state["weights"].items()}}
 
 
-@pytest.mark.parametrize("precision", ["precision=float32", HALF])
-@pytest.mark.parametrize("steps", [3, 4, 9])
+@pytest.mark.parametrize(
+    ("precision", "steps"),
+    [("precision=float32", 3), (HALF, 9), rarely("precision=float32", 4), rarely(HALF, 3)],
+)
 def test_weights_with_no_finite_loss_are_never_a_checkpoint(run, precision, steps):
     words = precision, f"steps={steps}", *EVERY_STEP
     assert train(run.folder, *words, tamper=after_step_3(blow_up)) == Exit.DIVERGED
@@ -85,7 +91,7 @@ def overflowing(compiled):
     return dataclasses.replace(compiled, train_step=step)
 
 
-@pytest.mark.parametrize("steps", [5, 40])
+@pytest.mark.parametrize("steps", [5, rarely(40)])
 def test_a_collapsing_loss_scale_deletes_nothing_and_does_not_finish(run, steps):
     words = HALF, f"steps={steps}", "checkpoint.every=4", "checkpoint.keep=1"
     assert train(run.folder, *words, tamper=overflowing) == Exit.DIVERGED
@@ -93,9 +99,17 @@ def test_a_collapsing_loss_scale_deletes_nothing_and_does_not_finish(run, steps)
     assert "precision=bfloat16" in run.status()["cause"]
 
 
+@pytest.mark.slow
 def test_float16_finishes_only_once_a_step_has_changed_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(state_module, "INITIAL_LOSS_SCALE", 2.0**24)
     assert train(tmp_path, HALF, "steps=2") == Exit.DIVERGED
     assert "None of the 2 steps changed the weights" in Run(tmp_path).status()["cause"]
-    assert train(tmp_path, HALF, "steps=16", "checkpoint.every=2", "checkpoint.keep=1") == 0
-    assert Run(tmp_path).begun_checkpoints() == [16]
+
+
+def test_routine_overflows_hold_up_neither_the_clean_up_nor_the_end(run):
+    def raise_scale(state):
+        return state | {"loss_scale": jnp.float32(2**24)} if state["step"] == 3 else state
+
+    words = HALF, "steps=16", "checkpoint.every=8", "checkpoint.keep=1"
+    assert train(run.folder, *words, tamper=after_step_3(raise_scale)) == Exit.FINISHED
+    assert run.begun_checkpoints() == [16]
