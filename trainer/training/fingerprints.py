@@ -32,7 +32,7 @@ def digest(state: Any) -> tuple[jax.Array, Any]:
     """Whether the weights and any optimizer's state are finite, and a tree of their hashes."""
     arrays, structure = jax.tree.flatten({key: state[key] for key in HASHED if key in state})
     finite, hashes = zip(*map(digest_array, arrays), strict=True)
-    return jnp.stack(finite).all(), structure.unflatten(hashes)
+    return jnp.stack(finite).all(), jax.tree.unflatten(structure, hashes)
 
 
 def by_name(tree: Any) -> dict[str, Any]:
