@@ -16,6 +16,7 @@ from trainer import catalog, hardware
 from trainer.config import Job, load_job
 from trainer.data.config import is_hub_id
 from trainer.errors import UserError, suggestion
+from trainer.runs import Run
 from trainer.schema import validate
 
 CI_STACK = "ci"
@@ -263,4 +264,5 @@ def _run_folder(where: Place, job: Job) -> str:
             f"output={job.output} is not a folder in the stack's bucket, and the pod can write "
             "nowhere else. Write it like runs/NAME; the bucket setting chooses another bucket."
         )
+    Run(f"gs://{where.bucket}/{path}")  # which refuses a path that cannot hold checkpoints
     return str(path)

@@ -34,6 +34,7 @@ TOKEN = "hf_" + "x" * 34
         ("v3-8", {"job": job(objective="masked_lm")}, "cannot be used with objective"),
         ("v3-8", {"job": job(output="gs://other/run")}, "not a folder in the stack's bucket"),
         ("v3-8", {"job": job(output="/tmp/run")}, "not a folder in the stack's bucket"),
+        ("v3-8", {"job": job(output="r" * 900)}, "850"),
         ("v3-8", {"job": job(output="../run")}, "not a folder in the stack's bucket"),
         ("v3-8", {"provisioning": "flex-start"}, "has no v3"),
         ("a100-8", {"provisioning": "queued"}, "provisioning: flex-start"),

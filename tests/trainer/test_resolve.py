@@ -88,3 +88,9 @@ def test_keys_that_do_not_suit_the_family_are_refused(words, message):
 def test_a_recipe_describes_the_model_that_it_starts_from():
     job = load_job("bert-pretrain")
     assert resolve_architecture(job) == resolve(job)[0]
+
+
+def test_a_run_may_itself_be_named_like_a_checkpoint(tmp_path):
+    job, tokenizer = resolve(load_job("tiny"))
+    run = begun(tmp_path / "checkpoints" / "1", job, tokenizer, [5])
+    assert open_source(str(run.folder)).step == 5

@@ -65,7 +65,8 @@ Source = Checkpoint | Published
 def open_source(name: str, step: int | None = None) -> Source:
     """A run stands for its newest checkpoint, and RUN/checkpoints/N for that of step N."""
     path = storage.path(name)
-    if path.name.isdecimal() and path.parent.name == "checkpoints":
+    is_step = path.name.isdecimal() and path.parent.name == "checkpoints"
+    if is_step and not Run(path).description():
         if step not in (None, int(path.name)):
             raise UserError(f"{name} is step {path.name}, not {step}. Leave out --step.")
         path, step = path.parent.parent, int(path.name)
