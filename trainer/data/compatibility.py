@@ -33,6 +33,8 @@ def differences(store: Store, tokenizer: Tokenizer, joins_pairs: bool) -> Iterat
     if store.kind == "text" and len(start) <= store.token_count:
         if store.tokens(0, len(start)).tolist() != start:
             yield "Its documents lack the tokenizer's start token. Prepare it again."
+        elif made.get("start_ids", start) != start:
+            yield "Its documents have a start token that the tokenizer lacks. Prepare it again."
         elif made.get("end_id", tokenizer.eos_id) != tokenizer.eos_id:
             yield (
                 f"Its documents end with id {made['end_id']}, and the tokenizer's end token is "
@@ -41,10 +43,14 @@ def differences(store: Store, tokenizer: Tokenizer, joins_pairs: bool) -> Iterat
     if store.kind == "pairs" and made.get("joined_pairs", False) != joins_pairs:
         flag, fault = ("join-pairs", "gains") if joins_pairs else ("no-join-pairs", "lacks")
         yield f"For this model, each target {fault} a leading space. Prepare it with --{flag}."
-    ours = tokenizer.added_tokens()
+    ours, theirs = tokenizer.added_tokens(), _added_tokens(store)
+    for number, token in theirs.items():
+        if number <= made["largest_id"] and tokenizer.token_id(token) is None:
+            yield f"It may hold {token}, which the tokenizer lacks. Use the one that made it."
+            break
     if made and made["tokenizer_fingerprint"] != tokenizer.fingerprint:
         yield "It was made with the same vocabulary under other settings. Prepare it again."
-    elif "added_tokens" in made and (new := ours.keys() - _added_tokens(store).keys()):
+    elif "added_tokens" in made and (new := ours.keys() - theirs.keys()):
         yield f"Its tokenizer lacked {ours[min(new)]}. Prepare it again if the text holds that."
 
 

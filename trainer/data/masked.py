@@ -9,7 +9,6 @@ from trainer.data.records import FIELDS
 from trainer.data.rows import Fill, Row
 from trainer.data.store import Store
 from trainer.data.tokenizers import Tokenizer
-from trainer.data.tokenizers.formats import MASKS, OPENERS
 from trainer.errors import UserError
 
 FRAME = 3  # [CLS] A [SEP] B [SEP]
@@ -68,10 +67,7 @@ class MaskedTextRows:
         tokenizer: Tokenizer,
         vocab_size: int,
     ) -> None:
-        opener, mask = (
-            next((i for piece in pieces if (i := tokenizer.token_id(piece)) is not None), None)
-            for pieces in (OPENERS, MASKS)
-        )
+        opener, mask = tokenizer.role_id("cls_token"), tokenizer.role_id("mask_token")
         if opener is None or mask is None:
             raise UserError(
                 f"masked_lm needs [CLS] and [MASK] tokens, which {tokenizer.name} lacks. "
@@ -81,7 +77,7 @@ class MaskedTextRows:
             raise UserError(f"masked_lm needs a sequence_length of at least {FRAME + 2}.")
         self._store, self._window, self._rate = store, length - FRAME, mask_rate
         self._opener, self._mask, self._separator = opener, mask, tokenizer.eos_id
-        self._vocab_size, self._random_ids = vocab_size, tokenizer.vocab_size
+        self._vocab_size, self._random_ids = vocab_size, min(tokenizer.vocab_size, vocab_size)
         self._stops = [i for end in SENTENCE_ENDS if (i := tokenizer.token_id(end)) is not None]
         self._start, self._end = map(store.document_start, (documents.start, documents.stop))
 

@@ -71,7 +71,7 @@ class Conversion:
 
 def joins_pairs(tokenizer: Tokenizer, for_decoder: bool) -> bool:
     """Whether a target must be tokenized as the rest of its input, and not as a text of its own."""
-    return for_decoder and tokenizer.format > 1 and tokenizer.adds_space
+    return for_decoder and tokenizer.joins_pairs and tokenizer.adds_space
 
 
 @dataclasses.dataclass
@@ -196,6 +196,7 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
         "tokenizer_fingerprint": tokenizer.fingerprint,
         "bare_fingerprint": tokenizer.origin.bare_fingerprint,
         "added_tokens": {str(number): token for number, token in tokenizer.added_tokens().items()},
+        "start_ids": list(tokenizer.start_ids),
         "end_id": tokenizer.eos_id,
         "joined_pairs": conversion.joins_pairs,
         **{name: value for name, value in vars(tally).items() if name not in ("file", "row")},

@@ -32,8 +32,11 @@ def sample(session: Session, prompts: Sequence[str], sampling: Sampling) -> Iter
     ]
     width = prompt_width(max(map(len, encoded)))
     program = sampling_program(session, len(requests), width + sampling.max_tokens)
-    known_ids = session.tokenizer.vocab_size
-    end_ids = sorted({session.tokenizer.eos_id, *session.source.generation_settings().end_ids()})
+    known_ids = _known_ids(session)
+    stated = session.cluster.from_leader(
+        "end tokens", lambda: session.source.generation_settings().end_ids()
+    )
+    end_ids = sorted({session.tokenizer.eos_id, *stated})
     generator = Generator(program, session.reader(program), sampling, known_ids, end_ids)
     session.cluster.gather("loaded")
 
@@ -80,6 +83,11 @@ def sampling_program(session: Session, requests: int, slots: int) -> Program:
     )
 
 
+def _known_ids(session: Session) -> int:
+    size = session.tokenizer.vocab_size
+    return min(size, session.job.model.vocab_size or size)
+
+
 def _fewest_parts(total: int, needed: float) -> int:
     return next((n for n in range(1, total) if total % n == 0 and n >= needed), total)
 
@@ -88,6 +96,12 @@ def _encode(session: Session, prompts: Sequence[str]) -> list[list[int]]:
     """Framed as training frames an input."""
     tokenizer, length = session.tokenizer, session.job.input_length
     encoded = [tokenizer.encode(prompt) for prompt in prompts]
+    for number, ids in enumerate(encoded, 1):
+        if (largest := max(ids, default=0)) >= _known_ids(session):
+            raise UserError(
+                f"Input {number} holds {tokenizer.added_tokens()[largest]}, an added token that "
+                "the model has no embedding for. Remove it."
+            )
     if not length:
         return [[*tokenizer.start_ids, *ids] or [tokenizer.eos_id] for ids in encoded]
     if cut := sum(len(ids) >= length for ids in encoded):

@@ -66,7 +66,7 @@ class Export:
 
     def write(self, tensors: Tensors, folder: Path, file_bytes: int, title: str) -> None:
         settings = self.source.generation_settings()
-        if isinstance(self.source, Checkpoint):
+        if isinstance(self.source, Checkpoint) and self.source.model.family != "bert":
             settings = settings.ending_with(self.tokenizer.eos_id)
         converted = ((name, self._converted(name, array)) for name, array in tensors)
         _write_weights(converted, folder, file_bytes)

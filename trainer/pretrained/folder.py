@@ -53,7 +53,9 @@ class Folder:
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
             response = getattr(error.__cause__ or error, "response", None)
             refused = response is not None and response.status_code in (401, 403, 404)
-            if refused or huggingface_hub.constants.HF_HUB_OFFLINE:
+            # The cache remembers which of the files once asked for were absent.
+            absent = huggingface_hub.try_to_load_from_cache(self.name, name) is not None
+            if refused or absent or huggingface_hub.constants.HF_HUB_OFFLINE:
                 return None
             raise HubUnreachable(
                 f"{self.name} is not on this disk, and the Hugging Face Hub cannot be reached "

@@ -4,9 +4,11 @@ import dataclasses
 import json
 from typing import Any, Self
 
+import click
+
 from trainer import storage
 from trainer.errors import UserError
-from trainer.pretrained.folder import Folder, read_json
+from trainer.pretrained.folder import Folder, HubUnreachable, read_json
 from trainer.runs import Run
 
 FILE = "generation_config.json"
@@ -30,7 +32,11 @@ class GenerationSettings:
 
     @classmethod
     def published(cls, folder: Folder, config: dict[str, Any]) -> Self:
-        found = folder.first([FILE])
+        try:
+            found = folder.first([FILE])
+        except HubUnreachable:  # a model that is in the cache must still open
+            click.echo(f"The Hub did not say whether {folder.name} has a {FILE}.", err=True)
+            found = None
         kept = {key: config[key] for key in sorted(_CONFIG_KEYS) if config.get(key) is not None}
         return cls(kept, read_json(found[1]) if found else None)
 
@@ -59,9 +65,10 @@ class GenerationSettings:
 
         def widened(settings: dict[str, Any]) -> dict[str, Any]:
             stated = _end_ids(settings)
-            return settings | {_END: [*stated, end]} if stated and end not in stated else settings
+            ends = [*stated, end] if stated else end
+            return settings if end in stated else settings | {_END: ends}
 
-        generation = self.generation_config and widened(self.generation_config)
+        generation = None if self.generation_config is None else widened(self.generation_config)
         return type(self)(widened(self.config), generation)
 
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from tests.corpora import opened, run_prepare, seeded, sentences, stored, write_jsonl
 from tests.processes import ROOT, trainer
 from tests.tokenizer_folders import LLAMA, added, byte_level, pieces, write, written
+from trainer.data.prepare import joins_pairs
 from trainer.data.tokenizers import load_tokenizer
+from trainer.data.tokenizers.exporting import exported_files
 from trainer.errors import UserError
 
 RELEASED = ROOT / "tests/released/tokenizers-1"
@@ -95,9 +97,19 @@ def test_added_tokens_are_part_of_what_made_the_data(tmp_path, capsys):
     assert "end with id 290" in capsys.readouterr().err
 
     plain = written("gpt2, vocab.json alone", tmp_path / "plain")
+    opened(tmp_path, tmp_path / "out", tokenizer=str(plain), model__vocab_size=300)
+    assert "may hold <a>" in capsys.readouterr().err
     run_prepare(text, tmp_path / "out", "--overwrite", tokenizer=plain)
     opened(tmp_path, tmp_path / "out", tokenizer=first)
     assert "lacked <a>" in capsys.readouterr().err
+
+
+def test_data_with_a_start_token_that_the_tokenizer_lacks_is_pointed_out(spaced, tmp_path, capsys):
+    run_prepare(
+        write_jsonl(tmp_path / "a.jsonl", sentences(20)), tmp_path / "a", tokenizer=spaced[2]
+    )
+    opened(tmp_path, tmp_path / "a", tokenizer=str(spaced[0]))
+    assert "a start token that the tokenizer lacks" in capsys.readouterr().err
 
 
 def test_a_folder_and_its_vocabulary_alone_open_each_others_data(tmp_path, capsys):
@@ -137,6 +149,16 @@ def test_released_data_opens_under_its_folder_with_a_warning(released, name, cap
     for folder in (released / name, released / "run/tokenizer"):
         assert opened(released, released / "prepared" / name, tokenizer=str(folder)).train
         assert "lack the tokenizer's start token" in capsys.readouterr().err
+
+
+def test_released_weights_keep_their_separate_targets_through_exports(released):
+    kept = released / "run/tokenizer"
+    old_export = shutil.copytree(kept, released / "old")
+    changed = write(shutil.copytree(kept, released / "changed"), {"chat_template.jinja": "a"})
+    for number, folder in enumerate([kept, old_export, changed]):
+        export = write(released / str(number), exported_files(load_tokenizer(folder), "llama"))
+        assert not any(joins_pairs(load_tokenizer(each), True) for each in (folder, export))
+    assert joins_pairs(load_tokenizer(released / "llama"), True)
 
 
 def test_a_released_run_resumes_on_its_own_tokenizer_and_cache(released):

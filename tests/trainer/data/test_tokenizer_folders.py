@@ -86,6 +86,7 @@ def own_tokenizers(folder):
     yield "llama", written("gpt2, tokenizer.json and no class", folder / "gpt2")
     yield "t5", written("llama, tokenizer.model", folder / "llama")
     yield "gpt2", written("t5, spiece.model alone", folder / "t5")
+    yield "gpt2", written("bert, vocab.txt and an added token", folder / "bert")
 
 
 def assert_framed_as_in_training(reading, tokenizer, family):
@@ -163,6 +164,41 @@ def test_added_tokens_that_only_tokenizer_json_lists_are_kept(tmp_path):
     config = {"tokenizer_class": "GPT2Tokenizer"} | added({290: "<|endoftext|>"})
     files = {"tokenizer.json": byte_level("<|endoftext|>", "<|turn|>"), CONFIG: config}
     assert load_tokenizer(write(tmp_path, files)).encode("<|turn|>") == [291]
+
+
+@pytest.mark.parametrize("named", ["BertTokenizer", "GPT2Tokenizer", "GPTSw3Tokenizer"])
+def test_a_class_that_cannot_read_the_vocabulary_is_passed_over(named, tmp_path, capsys):
+    bare = load_tokenizer(write(tmp_path, {"tokenizer.model": pieces(eos_piece="<end>")}))
+    ours = load_tokenizer(write(tmp_path, {CONFIG: {"tokenizer_class": named}}))
+    assert facts(ours) == facts(bare) and "read as it stands" in capsys.readouterr().err
+    assert_agrees(judge.reading(exported(ours, "llama", tmp_path), TEXTS), ours)
+
+
+def test_a_sentencepiece_folder_keeps_what_its_side_files_ask_for(tmp_path):
+    files = {"tokenizer.model": pieces(**LLAMA), CONFIG: {"add_bos_token": True}}
+    assert load_tokenizer(write(tmp_path, files)).start_ids == (1,)
+    mapped = {"special_tokens_map.json": {"additional_special_tokens": ["<|turn|>"]}}
+    ours = load_tokenizer(write(tmp_path, mapped | {CONFIG: {"tokenizer_class": "LLaMATokenizer"}}))
+    assert (ours.start_ids, ours.encode("<|turn|>")) == ((1,), [ours.vocab_size - 1])
+
+
+def test_a_llama_config_turns_off_the_dummy_prefix_of_tokenizer_json(tmp_path):
+    backend, _ = load_tokenizer(write(tmp_path, {"tokenizer.model": pieces(**LLAMA)})).converted()
+    config = {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}
+    ours = load_tokenizer(write(tmp_path, {"tokenizer.json": backend.to_str(), CONFIG: config}))
+    assert not ours.adds_space
+    assert_agrees(judge.reading(tmp_path, TEXTS), ours)
+
+
+def test_masked_lm_takes_the_roles_that_the_config_names(tmp_path):
+    words = ["<unk>", "[CLS]", "<b>", "</s>", "[MASK]", "<m>", "<e>", "the"]
+    roles = {"unk": "<unk>", "cls": "<b>", "sep": "</s>", "mask": "<m>", "eos": "<e>"}
+    config = {f"{role}_token": name for role, name in roles.items()}
+    files = {"vocab.txt": "\n".join(words), CONFIG: config | {"tokenizer_class": "BertTokenizer"}}
+    ours = load_tokenizer(write(tmp_path, files))
+    assert (ours.role_id("cls_token"), ours.eos_id, ours.role_id("mask_token")) == (2, 3, 5)
+    reading = judge.reading(exported(ours, "bert", tmp_path), ["the"])
+    assert (reading["framed"]["input_ids"], reading["mask"]) == ([2, 7, 3], 5)
 
 
 def test_a_llama_folder_that_says_nothing_keeps_its_start_token(tmp_path):

@@ -11,11 +11,14 @@ from tests import judge
 from tests.corpora import write_jsonl
 from tests.processes import trainer
 from tests.references import saved, session, small_model
-from tests.tokenizer_folders import TEMPLATE, write
+from tests.tokenizer_folders import TEMPLATE, folders, write
+from trainer.errors import UserError
 from trainer.inference.evaluation import measure
 from trainer.inference.options import Sampling
 from trainer.inference.publishing import publish
 from trainer.inference.sampling import sample
+from trainer.pretrained.folder import Folder, HubUnreachable
+from trainer.pretrained.generation_settings import GenerationSettings
 from trainer.pretrained.source import open_source
 
 FILE = "generation_config.json"
@@ -37,6 +40,31 @@ def test_sampling_stops_at_an_end_token_of_either_file(tmp_path):
     assert list(sample(session(folder), ["a"], greedy)) == [[whole.partition(second)[0]]]
     write(tmp_path, {FILE: {"eos_token_id": [256, ord(first)]}})
     assert list(sample(session(folder), ["a"], greedy)) == [[whole.partition(first)[0]]]
+
+
+def test_a_model_may_lack_a_row_for_its_padding_token(tmp_path):
+    small_model("gpt2", n_layer=1, vocab_size=291).save_pretrained(tmp_path)
+    write(tmp_path, folders()["gpt2, vocab.json alone"][1] | {"added_tokens.json": {"<p>": 291}})
+    opened, text = session(tmp_path), write_jsonl(tmp_path / "a.jsonl", ["a<p>"])
+    assert opened.tokenizer.vocab_size == 292
+    with pytest.raises(UserError, match="Input 2 holds <p>"):
+        sample(opened, ["a", "a<p>"], Sampling())
+    with pytest.raises(UserError, match="needs ids up to 291"):
+        measure(opened, [str(text)])
+
+
+def test_a_cached_model_opens_while_the_hub_is_away(monkeypatch, capsys):
+    def away(folder, name):
+        raise HubUnreachable("away")
+
+    monkeypatch.setattr(Folder, "_download", away)
+    settings = GenerationSettings.published(Folder("group/model"), {"eos_token_id": 5})
+    assert settings.end_ids() == [5] and FILE in capsys.readouterr().err
+
+
+def test_a_trained_end_token_reaches_settings_that_name_none():
+    settings = GenerationSettings({}, {"do_sample": True}).ending_with(7)
+    assert settings.generation_config == {"do_sample": True, "eos_token_id": 7}
 
 
 def test_an_export_keeps_the_settings_and_leaves_no_stale_ones(tmp_path):

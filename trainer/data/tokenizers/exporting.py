@@ -7,44 +7,56 @@ import tokenizers
 from tokenizers import processors
 
 from trainer.data.tokenizers import formats
-from trainer.data.tokenizers.formats import CONFIG, MASKS, OPENERS, Config
+from trainer.data.tokenizers.formats import CONFIG, Config
 from trainer.data.tokenizers.kinds import FORMAT, PROBE, Tokenizer
 
 
 def exported_files(tokenizer: Tokenizer, family: str) -> dict[str, bytes]:
-    backend, config = tokenizer.converted()
-    origin, end = tokenizer.origin, (tokenizer.eos_id,)
-    before, after = tokenizer.start_ids, end if family in ("t5", "bert") else ()
+    files, is_own = dict(tokenizer.origin.files), tokenizer.origin.model_type == family
+    if not (files and is_own):
+        files = _for_family(tokenizer, family)
+    written = json.loads(files[CONFIG])
+    config = dict(written)
+    if not is_own or config.get("tokenizer_class") == formats.GENERIC_CLASS:
+        config["model_input_names"] = formats.input_names(family == "bert")
+    if not tokenizer.joins_pairs:
+        config["meshpod"] = _marker(tokenizer)
+    return files if config == written else files | {CONFIG: formats.dumps(config)}
+
+
+def _for_family(tokenizer: Tokenizer, family: str) -> dict[str, bytes]:
+    """For a tokenizer that did not come with a model of this family."""
+    (backend, config), source, end = tokenizer.converted(), tokenizer.origin.files, tokenizer.eos_id
+    before, after = tokenizer.start_ids, (end,) if family in ("t5", "bert") else ()
     if family == "t5":
         before = ()
     elif family == "bert":
-        config = _with_encoder_roles(config, backend, tokenizer.eos_id)
-        before = (backend.get_vocab()[config["cls_token"]],) if "cls_token" in config else ()
-    is_framed = formats.framing(backend) == (before, after)
+        config |= _encoder_roles(tokenizer, backend)
+        before = () if (opener := tokenizer.role_id("cls_token")) is None else (opener,)
 
-    if origin.files and origin.model_type == family:
-        return dict(origin.files)
-    if origin.files and is_framed:
-        stated = json.loads(origin.files[CONFIG])
-        if "tokenizer_class" in stated:
-            return dict(origin.files)
-        # AutoTokenizer would go by the new model's type.
-        return {**origin.files, CONFIG: formats.dumps(formats.generic(config | stated, backend))}
-
-    if not is_framed:
+    if formats.framing(backend) != (before, after):
         backend.post_processor = _template(backend, before, after)
+    elif source:
+        stated = json.loads(source[CONFIG])
+        if "tokenizer_class" in stated:
+            return dict(source)
+        # AutoTokenizer would go by the new model's type.
+        return {**source, CONFIG: formats.dumps(formats.generic(config | stated, backend))}
     _warn_if_different(tokenizer, backend, config)
-    marker = tokenizer.marker() | {"format": FORMAT}
-    return tokenizer.own_files() | formats.as_files(backend, config | {"meshpod": marker})
+    config["meshpod"] = _marker(tokenizer)
+    return tokenizer.own_files() | formats.as_files(backend, config)
 
 
-def _with_encoder_roles(config: Config, backend: tokenizers.Tokenizer, end: int) -> Config:
-    roles = {"sep_token": backend.id_to_token(end), "split_special_tokens": False}
-    for role, names in {"cls_token": OPENERS, "mask_token": MASKS}.items():
-        for name in [name for name in names if backend.token_to_id(name) is not None][:1]:
-            roles[role] = name
-            backend.add_special_tokens([name])
-    return config | roles
+def _marker(tokenizer: Tokenizer) -> Config:
+    return tokenizer.marker() | {"format": FORMAT}
+
+
+def _encoder_roles(tokenizer: Tokenizer, backend: tokenizers.Tokenizer) -> Config:
+    ids = {role: tokenizer.role_id(role) for role in ("cls_token", "mask_token")}
+    ids["sep_token"] = tokenizer.eos_id
+    roles = {role: backend.id_to_token(n) for role, n in ids.items() if n is not None}
+    backend.add_special_tokens(list(roles.values()))
+    return {**roles, "split_special_tokens": False}
 
 
 def _template(

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from trainer.data.fast_bpe import byte_characters
@@ -16,7 +17,6 @@ ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "sep", "c
 # The other settings that still mean something once tokenizer.json holds every step.
 SETTINGS = ["chat_template", "model_max_length", "padding_side", "truncation_side"]
 SETTINGS += ["split_special_tokens", "clean_up_tokenization_spaces"]
-OPENERS, MASKS = ("[CLS]", "<s>"), ("[MASK]", "<mask>")  # what masked_lm looks for
 UNUSED_BYTES = {"[CLS]": 254, "[MASK]": 255}  # by UTF-8, which leaves them free for masked_lm
 BERT_ROLES = {
     "pad_token": "[PAD]",
@@ -55,19 +55,26 @@ def dumps(config: Config) -> bytes:
 
 def generic(config: Config, backend: Tokenizer) -> Config:
     """`config` for the generic class. A model's own class would rebuild tokenizer.json."""
-    # Unless told, transformers 4 hands token_type_ids to any model, and GPT-2 adds them in.
-    types = ["token_type_ids"] * ("cls_token" in config)
-    stated: Config = {"model_input_names": ["input_ids", *types, "attention_mask"]}
-    if getattr(backend.pre_tokenizer, "add_prefix_space", False):  # which it would turn off
+    stated: Config = {"model_input_names": input_names("cls_token" in config)}
+    if getattr(backend.pre_tokenizer, "add_prefix_space", False):  # transformers 4 turns it off
         stated["add_prefix_space"] = True
     return stated | config | {"tokenizer_class": GENERIC_CLASS}
+
+
+def input_names(is_encoder: bool) -> list[str]:
+    """Unless told, transformers 4 hands token_type_ids to any model, and GPT-2 adds them in."""
+    return ["input_ids", *["token_type_ids"] * is_encoder, "attention_mask"]
+
+
+def token_name(token: str | Config | None) -> str | None:
+    return token["content"] if isinstance(token, dict) else token
 
 
 def portable_config(config: Config, backend: Tokenizer) -> Config:
     """The settings, and the special tokens that `backend` has, each as a plain string."""
 
     def known(*tokens: Any) -> list[str]:
-        names = [token["content"] if isinstance(token, dict) else token for token in tokens]
+        names = map(token_name, tokens)
         return [name for name in names if name and backend.token_to_id(name) is not None]
 
     kept = {key: config[key] for key in SETTINGS if config.get(key) is not None}
@@ -117,10 +124,12 @@ def from_merges(vocabulary: dict[str, int], merges: str, config: Config) -> Toke
 def from_wordpiece(text: str, config: Config) -> Tokenizer:
     """BERT's vocab.txt. With no config, a vocabulary that has no capitals is uncased."""
     vocabulary = {piece: i for i, piece in enumerate(text.removesuffix("\n").split("\n"))}
-    if missing := [token for token in ("[UNK]", "[CLS]", "[SEP]") if token not in vocabulary]:
+    special = {role: token_name(config.get(role)) or name for role, name in BERT_ROLES.items()}
+    unknown, opener, end = (special[f"{role}_token"] for role in ("unk", "cls", "sep"))
+    if missing := [token for token in (unknown, opener, end) if token not in vocabulary]:
         raise ValueError(f"a WordPiece vocabulary needs a line {missing[0]}")
     cased = any("A" <= piece[:1] <= "Z" for piece in vocabulary)
-    backend = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
     backend.normalizer = normalizers.BertNormalizer(
         lowercase=config.get("do_lower_case", not cased),
         strip_accents=config.get("strip_accents"),
@@ -128,11 +137,17 @@ def from_wordpiece(text: str, config: Config) -> Tokenizer:
     )
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     backend.post_processor = processors.BertProcessing(
-        ("[SEP]", vocabulary["[SEP]"]), ("[CLS]", vocabulary["[CLS]"])
+        (end, vocabulary[end]), (opener, vocabulary[opener])
     )
     backend.decoder = decoders.WordPiece()
-    backend.add_special_tokens([token for token in BERT_ROLES.values() if token in vocabulary])
+    backend.add_special_tokens([token for token in special.values() if token in vocabulary])
     return backend
+
+
+def sentencepiece_roles(model: bytes) -> Config:
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    ids = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
+    return {f"{role}_token": processor.id_to_piece(n) for role, n in ids.items() if n >= 0}
 
 
 def from_sentencepiece(model: bytes) -> Tokenizer:

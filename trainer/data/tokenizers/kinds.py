@@ -24,6 +24,7 @@ FORMAT = 2
 SOURCE_FOLDER = "source"
 END_TOKENS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[SEP]", "[EOS]", "<EOS>")
 PROBE = "The Café's 1,024 naïve tokenizers don't agree on UPPER case, or on 東京."
+_USUAL_NAMES = {"cls_token": ("[CLS]", "<s>"), "mask_token": ("[MASK]", "<mask>")}
 _LONER = "\N{SNOWMAN}"  # next to no vocabulary merges it with what follows
 
 
@@ -48,6 +49,8 @@ class Tokenizer(abc.ABC):
     origin = Origin()
     format = FORMAT
     """1 for the tokenizer of a run of that format, which must go on making the same data."""
+    joins_pairs = True
+    """False for weights that format 1 trained, on targets that were each tokenized alone."""
 
     @abc.abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -71,6 +74,15 @@ class Tokenizer(abc.ABC):
     def added_tokens(self) -> dict[int, str]:
         """The tokens that are matched in a text as they are written."""
         return {}
+
+    def role_id(self, role: str) -> int | None:
+        """The id of masked_lm's `cls_token` or `mask_token`."""
+        ids = map(self.token_id, _USUAL_NAMES[role])
+        return next((number for number in ids if number is not None), None)
+
+    def fewest_rows(self) -> int:
+        """The smallest model.vocab_size that can serve, for text with no other added token."""
+        return self.vocab_size
 
     def own_files(self) -> dict[str, bytes]:
         """What it needs, besides its conversion, to be loaded as the same kind again."""
@@ -101,7 +113,7 @@ class Tokenizer(abc.ABC):
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def marker(self) -> Config:
-        return {"format": self.format, "source": self.kind}
+        return {"format": self.format, "source": self.kind, "joins_pairs": self.joins_pairs}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a run's copy, which both `load_tokenizer` and transformers' AutoTokenizer load."""
@@ -169,12 +181,8 @@ class SentencePiece(Tokenizer):
         return None if found == self.unknown_id else found
 
     def converted(self) -> tuple[tokenizers.Tokenizer, Config]:
-        model = self._processor
-        special = {"eos": model.eos_id(), "unk": model.unk_id(), "pad": model.pad_id()}
-        config: Config = {
-            f"{role}_token": model.id_to_piece(i) for role, i in special.items() if i >= 0
-        }
-        config["split_special_tokens"] = True  # to SentencePiece, a written </s> is only text
+        # To SentencePiece, a written </s> is only text.
+        config = formats.sentencepiece_roles(self._model) | {"split_special_tokens": True}
         return formats.from_sentencepiece(self._model), config
 
     def own_files(self) -> dict[str, bytes]:
@@ -204,7 +212,9 @@ class HuggingFace(Tokenizer):
         if format == 1:
             config.pop("split_special_tokens", None)
         backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-        ends = (config.get("eos_token"), config.get("sep_token"), *END_TOKENS)
+        ends = [config.get("eos_token"), config.get("sep_token"), *END_TOKENS]
+        if format > 1 and ends[1] and formats.framing(backend)[1] == (self.token_id(ends[1]),):
+            ends.pop(0)  # BERT's texts end with [SEP], even where it has an eos_token
         end = next((token for token in ends if token and self.token_id(token) is not None), None)
         if end is None:
             raise UserError(
@@ -239,6 +249,15 @@ class HuggingFace(Tokenizer):
 
     def converted(self) -> tuple[tokenizers.Tokenizer, Config]:
         return tokenizers.Tokenizer.from_str(self._backend.to_str()), dict(self._config)
+
+    def role_id(self, role: str) -> int | None:
+        stated = self._config.get(role) if self.format > 1 else None
+        return self.token_id(stated) if stated else super().role_id(role)
+
+    def fewest_rows(self) -> int:
+        """Publishers add tokens, such as one for padding, and leave the embedding as it was."""
+        roles = (self.role_id(role) or 0 for role in _USUAL_NAMES)
+        return 1 + max(self.eos_id, *self.start_ids, *roles, *(n for n, _ in self._pieces()))
 
     def added_tokens(self) -> dict[int, str]:
         split = self._backend.encode_special_tokens

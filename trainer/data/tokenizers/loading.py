@@ -58,14 +58,22 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
 
 def _from_folder(name: str, read: Read) -> Tokenizer:
     config = _json(read, CONFIG)
-    if marker := config.pop("meshpod", None):
-        if marker.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{name} was saved by a newer meshpod. Upgrade to read it.")
-        parent, last = posixpath.split(name.rstrip("/"))
-        if last == "tokenizer" and files.stat(posixpath.join(parent, "run.json")):
-            return _from_run(name, marker, config, read)
-        if (own := _own_kind(name, marker, read)) and _is_as_saved(own, config, read):
-            return own
+    if not (marker := config.pop("meshpod", None)):
+        return _from_published(name, read)
+    if marker["format"] > FORMAT:
+        raise UserError(f"{name} was saved by a newer meshpod. Upgrade to read it.")
+    parent, last = posixpath.split(name.rstrip("/"))
+    if last == "tokenizer" and files.stat(posixpath.join(parent, "run.json")):
+        tokenizer = _from_run(name, marker, config, read)
+    elif (own := _own_kind(name, marker, read)) and _is_as_saved(own, config, read):
+        tokenizer = own
+    else:
+        tokenizer = _from_published(name, read)
+    tokenizer.joins_pairs = marker.get("joins_pairs", False)
+    return tokenizer
+
+
+def _from_published(name: str, read: Read) -> Tokenizer:
     base = next((base for base in TOKENIZER_FILES if read(base) is not None), None)
     if base is None:
         raise UserError(f"There is no tokenizer in {name}. {KINDS}")
@@ -122,7 +130,8 @@ def _with_settings(
     if _is_sentencepiece(base) and not has_settings:
         return SentencePiece(name, _required(name, base, read))
     settings = {each: _json(read, each) for each in TOKENIZER_SETTINGS if each.endswith(".json")}
-    backend, vocabulary = _vocabulary(name, base, read, settings[CONFIG])
+    config = settings[CONFIG] | settings["special_tokens_map.json"]
+    backend, vocabulary = _vocabulary(name, base, read, config)
     if not has_settings:
         return HuggingFace(name, backend, {})
     return ModelFolder(name, backend, present | vocabulary, settings, model).load()

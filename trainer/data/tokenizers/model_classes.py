@@ -53,7 +53,7 @@ class ModelFolder:
     def load(self) -> HuggingFace:
         with _quietly():
             class_, is_named = self._class()
-            theirs = self._from_pretrained(class_)
+            theirs = self._from_pretrained(class_, is_named)
         spec = self._spec(theirs, is_named)
         backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._require_stated_ids(backend)
@@ -74,33 +74,40 @@ class ModelFolder:
         """The class to load with, and whether it is a model's own that the folder names."""
         import transformers
 
-        generic = transformers.TokenizersBackend
-        named = self.settings[CONFIG].get("tokenizer_class") or self.model.get("tokenizer_class")
-        if not named:
-            kinds = self.model.get("model_type", ""), type(self.plain.model).__name__
-            usual = _USUAL_CLASSES.get(kinds)
-            if usual and self.files.keys() & {"tokenizer.json", *self._files_of(usual)}:
-                return getattr(transformers, usual), False
-        elif named not in GENERIC_CLASSES:
-            name = named.removesuffix("Fast")
-            found = getattr(transformers, name, None) if name.endswith("Tokenizer") else None
-            if isinstance(found, type) and issubclass(found, generic):
-                return found, True
-            if "tokenizer.json" not in self.files:
+        generic, config = transformers.TokenizersBackend, self.settings[CONFIG]
+        named = config.get("tokenizer_class") or self.model.get("tokenizer_class")
+        kinds = self.model.get("model_type", ""), type(self.plain.model).__name__
+        name = named or _USUAL_CLASSES.get(kinds)
+        if not name or name in GENERIC_CLASSES:
+            return generic, False
+        name = name.removesuffix("Fast").replace("LLaMA", "Llama")  # as it was first spelled
+        found = getattr(transformers, name, None) if name.endswith("Tokenizer") else None
+        if isinstance(found, type) and issubclass(found, generic) and self._is_read_by(found):
+            return found, bool(named)
+        if named and "tokenizer.json" not in self.files:
+            if "auto_map" in config:
                 raise UserError(
                     f"The tokenizer {self.name} is a {named}, which needs Python code of its own, "
                     "and meshpod runs none. Use a copy that has a tokenizer.json."
                 )
+            click.echo(
+                f"Warning: {self.name} names the class {named}, which meshpod cannot use with "
+                "these files. The vocabulary is read as it stands.",
+                err=True,
+            )
         return generic, False
 
-    @staticmethod
-    def _files_of(class_name: str) -> list[str]:
-        import transformers
+    def _is_read_by(self, class_: Any) -> bool:
+        """A class that finds no file of its kind makes do with a vocabulary of a few tokens."""
+        wanted = class_.vocab_files_names.get("vocab_file", "")
+        if self._pieces():
+            return wanted.endswith(".model") and bool(
+                self.files.keys() & {wanted, "tokenizer.model"}
+            )
+        return bool(self.files.keys() & {"tokenizer.json", wanted})
 
-        return list(getattr(transformers, class_name).vocab_files_names.values())
-
-    def _from_pretrained(self, class_: Any) -> Any:
-        contents, config, options = dict(self.files), self.settings[CONFIG], {}
+    def _from_pretrained(self, class_: Any, is_named: bool) -> Any:
+        contents, config, options = dict(self.files), dict(self.settings[CONFIG]), {}
         if "tokenizer.json" not in contents and class_.model is None:
             contents["tokenizer.json"] = self.plain.to_str().encode()
             options = {key: True for key in ("add_bos_token", "add_eos_token") if config.get(key)}
@@ -108,11 +115,16 @@ class ModelFolder:
             # Llama was trained with its <s>, which only transformers 4 adds unasked.
             has_start = self.plain.token_to_id("<s>") is not None
             options = {"add_bos_token": config.get("add_bos_token", has_start)}
+        if model := self._pieces():
+            config = ({} if is_named else formats.sentencepiece_roles(model)) | config
+            mapped = self.settings["special_tokens_map.json"].get("additional_special_tokens")
+            if mapped and _LISTED not in config:  # which transformers 5 would lose
+                config["extra_special_tokens"] = list(map(formats.token_name, mapped))
         if "tokenizer.json" in contents and _LISTED in config:
             # A model's class would lose the added tokens that only tokenizer.json lists.
             own = self.plain.get_added_tokens_decoder().items()
-            listed = config[_LISTED] | {str(n): token.__getstate__() for n, token in own}
-            contents[CONFIG] = formats.dumps(config | {_LISTED: listed})
+            config[_LISTED] = config[_LISTED] | {str(n): token.__getstate__() for n, token in own}
+        contents[CONFIG] = formats.dumps(config)
         with tempfile.TemporaryDirectory(prefix="meshpod-tokenizer-") as scratch:
             for name, content in contents.items():
                 Path(scratch, name).write_bytes(content)
@@ -127,7 +139,11 @@ class ModelFolder:
         spec, written = (json.loads(b.to_str()) for b in (theirs.backend_tokenizer, self.plain))
         stated, roles = json.dumps(self.settings), set(theirs.special_tokens_map.values())
         vocabulary = self.plain.get_vocab()
-        if "tokenizer.json" in self.files or not is_named:
+        # Both releases rebuild a SentencePiece pipeline that the config says has no dummy prefix.
+        is_llama = type(theirs).__name__ == "LlamaTokenizer" and formats.SPACE in vocabulary
+        if is_named and is_llama and self.settings[CONFIG].get("add_prefix_space") is False:
+            spec["model"] = written["model"]
+        elif "tokenizer.json" in self.files or not is_named:
             for step in _STEPS:
                 types = {(each[step] or {}).get("type") for each in (spec, written)}
                 if not (self.settings[CONFIG] and types == {_CONFIGURED.get(step, "")}):
