@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import http.server
 import json
+import random
 import re
 import socket
 import threading
@@ -147,7 +148,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 def free_port() -> int:
-    """For a loopback server that cannot choose its own."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """For a loopback server that cannot choose its own.
+
+    It is below the ports that the system hands out, so no connection takes it in the meantime.
+    """
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port on 127.0.0.1 is free.")
