@@ -62,6 +62,7 @@ def test_a_model_is_in_the_bucket_before_there_is_a_pod_or_a_job(cloud, hub, pro
     assert "hub/group--model/copy.json" in cloud.storage.bucket(names.bucket).objects
     assert len(cloud.tpu.nodes) == (provisioning == "on-demand")
     deployed = json.loads(cloud.storage.bucket(names.control_bucket).get(protocol.JOB).content)
+    assert deployed["environment"].pop(protocol.JOB_HASH_VARIABLE)
     assert deployed["environment"] == {"TRAINER_HUB_COPIES": f"gs://{names.bucket}/hub"}
     cloud.zone.quota = 0  # which its own pod does not need
     engine.run("preview", "--expect-no-changes")
