@@ -160,6 +160,18 @@ def test_an_export_says_so_when_the_conversion_differs(tmp_path, capsys):
         assert ("differently" in capsys.readouterr().err) == (algorithm == "word")
 
 
+def test_the_conversion_of_a_large_vocabulary_is_checked_on_its_pieces(tmp_path, capsys):
+    symbols = [f"<{number}>" for number in range(1000)]
+    write(tmp_path, {"own.model": pieces(user_defined_symbols=symbols, vocab_size=1100)})
+    ours = load_tokenizer(tmp_path / "own.model")
+    exported_files(ours, "llama")
+    assert capsys.readouterr().err == ""
+    encode = ours.encode
+    ours.encode = lambda text: encode(text)[::-1] if "<" in text else encode(text)
+    exported_files(ours, "llama")
+    assert "differently" in capsys.readouterr().err
+
+
 def test_added_tokens_that_only_tokenizer_json_lists_are_kept(tmp_path):
     config = {"tokenizer_class": "GPT2Tokenizer"} | added({290: "<|endoftext|>"})
     files = {"tokenizer.json": byte_level("<|endoftext|>", "<|turn|>"), CONFIG: config}

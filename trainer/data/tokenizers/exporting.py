@@ -77,8 +77,8 @@ def _template(
 def _warn_if_different(tokenizer: Tokenizer, backend: tokenizers.Tokenizer, config: Config) -> None:
     """A conversion from SentencePiece is checked on the vocabulary's own pieces."""
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-    size = tokenizer.vocab_size
-    for text in (PROBE, tokenizer.decode(range(size // 2, min(size // 2 + 50, size, 254)))):
+    middle = tokenizer.vocab_size // 2
+    for text in (PROBE, tokenizer.decode(range(middle, middle + 50))):
         if backend.encode(text, add_special_tokens=False).ids != tokenizer.encode(text):
             click.echo(
                 f"Warning: the exported tokenizer.json splits {text[:60]!r} differently from "
