@@ -1,5 +1,6 @@
 """A run's folder, which describes itself. docs/runs.md gives the format."""
 
+import codecs
 import concurrent.futures
 import os
 import re
@@ -192,7 +193,7 @@ def _read(file: epath.Path, kind: type[_Record]) -> dict[str, Any] | None:
     if content is None:
         return None
     try:
-        value = _JSON.validate_json(content.removeprefix(b"\xef\xbb\xbf"))  # an editor's BOM
+        value = _JSON.validate_json(content.removeprefix(codecs.BOM_UTF8))
         if (version := _Record.model_validate(value).format) > FORMAT:
             raise UserError(
                 f"{file} has format {version}, and this release reads up to {FORMAT}. "

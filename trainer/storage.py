@@ -22,7 +22,7 @@ from trainer.errors import UserError
 
 PATIENCE_SECONDS = 300
 
-# Called just before a change. It raises if this process may no longer make one.
+# A check of the writer's lease, which precedes a write or a deletion and raises once it is lost.
 Guard = Callable[[], None]
 
 # Orbax and gcsfs would ask a gRPC service whether a bucket is zonal, which none of ours is.

@@ -1,4 +1,4 @@
-"""One save after another: write, read back, await the next step's verdict, complete, clean up.
+"""One save after another: write, read back, await the next step's result, complete, clean up.
 
 Weights can be finite and still give no finite loss. Only the step that starts from them shows it.
 """
@@ -16,7 +16,7 @@ from trainer.training.stored_arrays import StoredArrays
 
 
 class Saving:
-    """Every process calls each method at the same point, with the same verdict."""
+    """Every process calls each method at the same point, with the same arguments."""
 
     def __init__(
         self,

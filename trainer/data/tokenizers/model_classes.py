@@ -60,11 +60,12 @@ class ModelFolder:
         tokenizer = HuggingFace(self.name, backend, self._config(theirs, backend))
         self._warn_of_two_framings(backend)
 
-        same = (len(theirs), theirs(PROBE)["input_ids"]) == (
-            backend.get_vocab_size(),
-            backend.encode(PROBE).ids,
+        keeps_class = is_named or (
+            CONFIG in self.files
+            and bool(class_.model)
+            and len(theirs) == backend.get_vocab_size()
+            and theirs(PROBE)["input_ids"] == backend.encode(PROBE).ids
         )
-        keeps_class = is_named or (same and CONFIG in self.files and bool(class_.model))
         carried = self._carried(tokenizer, keeps_class)
         model_type = self.model.get("model_type")
         tokenizer.origin = Origin(carried, model_type, self._bare_fingerprint())
@@ -138,7 +139,7 @@ class ModelFolder:
         """
         spec, written = (json.loads(b.to_str()) for b in (theirs.backend_tokenizer, self.plain))
         stated, roles = json.dumps(self.settings), set(theirs.special_tokens_map.values())
-        vocabulary = self.plain.get_vocab()
+        vocabulary, own_added = self.plain.get_vocab(), self.plain.get_added_tokens_decoder()
         # Both releases rebuild a SentencePiece pipeline that the config says has no dummy prefix.
         is_llama = type(theirs).__name__ == "LlamaTokenizer" and formats.SPACE in vocabulary
         if is_named and is_llama and self.settings[CONFIG].get("add_prefix_space") is False:
@@ -157,8 +158,7 @@ class ModelFolder:
             if json.dumps(content) in stated:
                 return False
             if content in vocabulary:  # our conversion matches a user-defined symbol itself
-                is_added = token["id"] in self.plain.get_added_tokens_decoder()
-                return bool(self._pieces()) and not (is_named or is_added)
+                return bool(self._pieces()) and not (is_named or token["id"] in own_added)
             return content in roles or bool(rows and token["id"] >= rows)
 
         added = spec["added_tokens"]
