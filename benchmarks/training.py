@@ -108,7 +108,7 @@ def bare_step_seconds(job, steps=3000):
     import jax
 
     from trainer.distributed.signals import StopSignal
-    from trainer.parallel.layout import choose_layout
+    from trainer.parallel.search import choose_layout
     from trainer.parallel.mesh import describe_devices
     from trainer.training.step import Program
 

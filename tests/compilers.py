@@ -46,7 +46,7 @@ def _compile(target, step, overrides):
     from trainer.check.hlo import Module
     from trainer.config.job import load_job
     from trainer.errors import UserError
-    from trainer.parallel.layout import choose_layout
+    from trainer.parallel.search import choose_layout
     from trainer.training.resolve import resolve_architecture
     from trainer.training.step import Program
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from trainer.config.job import load_job
-from trainer.parallel.layout import choose_layout
+from trainer.parallel.attention_plan import AttentionPlan
+from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
 from trainer.training.step import Program
 
@@ -27,7 +28,8 @@ def build(*overrides, devices=1, kernel=None):
     accelerator = describe_devices(used)
     program = Program(job, choose_layout(job, accelerator), accelerator, used)
     if kernel:
-        program.context = dataclasses.replace(program.context, kernel=kernel)
+        plan = AttentionPlan(kernel) if isinstance(kernel, str) else kernel
+        program.context = dataclasses.replace(program.context, attention=plan)
     return program
 
 

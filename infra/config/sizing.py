@@ -6,7 +6,7 @@ from trainer.config.hardware import Accelerator
 from trainer.config.job import Job
 from trainer.config.jobfile import recipe_for
 from trainer.config.model import ModelConfig
-from trainer.parallel.layout import choose_layout, require_plausible_fit
+from trainer.parallel.search import choose_layout, require_plausible_fit
 
 
 def is_known_offline(job: Job) -> bool:

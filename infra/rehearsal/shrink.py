@@ -18,7 +18,8 @@ from trainer.config.data import (
 )
 from trainer.config.job import Job, load_job
 from trainer.io.files import prepared_files
-from trainer.parallel.layout import AXES, choose_layout
+from trainer.parallel.layout import AXES
+from trainer.parallel.search import choose_layout
 
 # Sizes whose defaults follow from the layers, width and heads.
 _FOLLOWING = (
@@ -79,10 +80,9 @@ def _model_and_mesh(stack: Stack) -> dict[str, Any]:
     if job.init_from or stack.sample:  # the real model's size is not in the job
         job = job.replace({"batch_per_device": 1, "microbatch": None})
     layout = choose_layout(job, stack.accelerator)
-    heads = math.lcm(layout.size("tensor"), 4)
-    unit = math.lcm(
-        layout.data_parallel if layout.shard_optimizer else layout.size("fsdp"), 2 * heads
-    )
+    heads = math.lcm(layout.size("context", "tensor"), 4)
+    shards = layout.weight_shards * (layout.size("replica") if layout.shard_optimizer else 1)
+    unit, length = math.lcm(shards, 2 * heads), math.lcm(_SEQUENCE_LENGTH, layout.size("context"))
     rows = layout.data_parallel * layout.size("stage")
     changes: dict[str, Any] = {
         "init_from": None,
@@ -90,13 +90,14 @@ def _model_and_mesh(stack: Stack) -> dict[str, Any]:
         "model.width": math.ceil(_SMALLEST_WIDTH / unit) * unit,
         "model.heads": heads,
         **dict.fromkeys(f"model.{key}" for key in _FOLLOWING),
-        "sequence_length": _SEQUENCE_LENGTH,
-        "input_length": job.input_length and _SEQUENCE_LENGTH,
+        "sequence_length": length,
+        "input_length": job.input_length and length,
         "batch": math.ceil(_SMALLEST_BATCH / rows) * rows,
         "microbatch": None,
         "data.predictions": None,
         "optimizer.shard_over_replicas": layout.shard_optimizer,
         "optimizer.offload": False,
+        "offload_activations": False,
     }
     for axis in AXES:
         total, between = layout.size(axis), layout.dcn[axis]

@@ -11,7 +11,8 @@ from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.io.console import say
 from trainer.parallel import memory
-from trainer.parallel.layout import AXES, Layout, choose_layout, rank_layouts
+from trainer.parallel.layout import AXES, Layout
+from trainer.parallel.search import choose_layout, rank_layouts
 
 _MAX_PROPOSALS_COMPILED = 3
 
@@ -50,7 +51,7 @@ def check(job: Job, layout: Layout, target: Target, mfu: float) -> dict[str, Any
         "microbatches": layout.microbatches,
         "remat": layout.remat,
         "shard_over_replicas": layout.shard_optimizer,
-        "attention": found.program.context.kernel,
+        "attention": found.program.context.attention.kernel,
         "kernels": module and module.kernels(),
         "bubble": layout.bubble,
         "memory": found.memory(),

@@ -69,7 +69,7 @@ def check(
     from trainer.check.target import find_target
     from trainer.config import hardware
     from trainer.config.job import load_job
-    from trainer.parallel.layout import choose_layout
+    from trainer.parallel.search import choose_layout
     from trainer.training.resolve import resolve_architecture
 
     pod = hardware.accelerator(accelerator, slices)

@@ -27,7 +27,7 @@ from trainer.config.overrides import collect_overrides
 from trainer.config.schema import Section, validate
 from trainer.errors import UserError, suggestion
 
-Remat = Literal["none", "dots", "full"]
+Remat = Literal["none", "dots", "attention", "full"]
 
 
 def _size_or_rest(size: int) -> int:
@@ -37,6 +37,13 @@ def _size_or_rest(size: int) -> int:
 
 
 AxisSize = Annotated[int, AfterValidator(_size_or_rest)]
+
+
+def _tile(size: int) -> int:
+    if size < 128 or size & (size - 1):
+        raise ValueError(f"attention_tile cannot be {size}. Use a power of two, from 128.")
+    return size
+
 
 OptionValue = bool | int | float | str
 UNSET = "unset"  # as an option's value, it leaves that option to the compiler
@@ -75,6 +82,8 @@ class DcnConfig(Section):
     """Replicas across slices or groups of hosts. Default: the slices that no other axis takes."""
     fsdp: PositiveInt = 1
     """Weight shards across slices or groups of hosts."""
+    context: PositiveInt = 1
+    """Parts of a sequence across slices or groups of hosts."""
     tensor: PositiveInt = 1
     """Tensor shards across slices or groups of hosts."""
     stage: PositiveInt = 1
@@ -86,6 +95,8 @@ class MeshConfig(Section):
     """Data parallel: copies of the weights, each with part of the batch (`data_parallel_size`)."""
     fsdp: AxisSize | None = None
     """FSDP (ZeRO-3): shards the batch and the weights, which are gathered a layer at a time."""
+    context: AxisSize | None = None
+    """Context parallel: shards each sequence, and the weights (`context_parallel_size`)."""
     tensor: AxisSize | None = None
     """Tensor parallel: shards heads, the MLP and the vocabulary (`tensor_model_parallel_size`)."""
     stage: AxisSize | None = None
@@ -195,14 +206,20 @@ class Job(Section):
     """The batch as tokens: sequences = tokens // the longer length."""
     microbatch: PositiveInt | None = None
     """Sequences per data-parallel rank in each gradient-accumulation step (`micro_batch_size`)."""
-    precision: Literal["bfloat16", "float16", "float32", "fp8"] = "bfloat16"
-    """Mixed precision's compute type; weights stay float32. `fp8` adds 8-bit matmuls to bf16."""
+    precision: Literal["bfloat16", "float16", "float32", "fp8", "int8"] = "bfloat16"
+    """Mixed precision's compute type; weights stay float32. 8 bits are for matmuls, over bf16."""
     remat: Remat | None = None
-    """Activation checkpointing (`gradient_checkpointing`): keep all, matmuls or block inputs."""
+    """Activation checkpointing (`gradient_checkpointing`), from keeping all to only block inputs."""
+    offload_activations: bool | None = None
+    """Keep the activations that `remat` saves in the host's memory. Default: auto."""
     scan_layers: bool | None = None
     """Compile one block in a loop, not each. Default: unrolled only on a single GPU."""
     attention: Literal["auto", "plain"] = "auto"
     """`auto` uses flash attention wherever it applies: cuDNN on a GPU, and Splash on a TPU."""
+    attention_tile: Annotated[int, AfterValidator(_tile)] | None = None
+    """The largest tile of Splash attention on a TPU (`sa_block_q`). Default: by generation."""
+    dropout_rng: Literal["hash", "threefry"] | None = None
+    """Where dropout masks come from. Default: the cheaper `hash`, or what the run began with."""
     init_from: str | None = None
     """A model to start from (`model_name_or_path`). A run's own checkpoint takes precedence."""
     freeze: Annotated[tuple[str, ...] | None, one_or_many] = None
@@ -246,6 +263,11 @@ class Job(Section):
                 f"positions. Set sequence_length={positions} or less."
             )
         return self
+
+    @property
+    def compute_dtype(self) -> str:
+        """The type of the activations."""
+        return "bfloat16" if self.precision in ("fp8", "int8") else self.precision
 
     @property
     def predictions(self) -> int:

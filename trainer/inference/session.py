@@ -20,7 +20,7 @@ from trainer.hf.weights import Reader, agreed_source, weight_reader
 from trainer.io.console import preserving_logging
 from trainer.models.architecture import Weights
 from trainer.objectives import default_objective
-from trainer.parallel.layout import choose_layout
+from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
 from trainer.training import compilation
 from trainer.training.resolve import completed, stretched
@@ -145,6 +145,7 @@ class InferenceSession:
             # A layout is chosen as if for training, so ask for the training with least memory.
             "optimizer": {"name": "adafactor", "shard_over_replicas": False},
             "remat": "full",
+            "offload_activations": False,
             **source.task,
         }
         if self.changes.get("objective", values["objective"]) != values["objective"]:
@@ -152,7 +153,7 @@ class InferenceSession:
         if isinstance(source, Checkpoint):
             job = source.run.job()
             data = job.data.model_dump(mode="json", exclude={"max_validation_samples"})
-            values |= {"data": data, "precision": job.precision.replace("fp8", "bfloat16")}
+            values |= {"data": data, "precision": job.compute_dtype}
         if self.accelerator.platform == "cpu":  # where narrower types are only slower
             values["precision"] = "float32"
         return values

@@ -7,7 +7,7 @@ from trainer.config.model import ModelConfig
 from trainer.models.context import Context
 from trainer.models.kernels import Mask, attend
 from trainer.models.kv_cache import KVCache
-from trainer.models.layers import Dense
+from trainer.models.layers import QKV, Dense
 from trainer.models.rope import Rotation, rotate
 
 
@@ -66,7 +66,7 @@ class Attention(nnx.Module):
         return self._heads(self.key, x, context), self._heads(self.value, x, context)
 
     def _heads(self, projection: Dense, x: jax.Array, context: Context) -> jax.Array:
-        return projection(x, context).reshape(*x.shape[:2], -1, self.config.d_head)
+        return projection(x, context, QKV).reshape(*x.shape[:2], -1, self.config.d_head)
 
     def _attend(
         self,

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import sequential_vmap
 
-from trainer.models.layers import MATMUL
+from trainer.models.layers import ATTENDED
 
 Segments = tuple[jax.Array, jax.Array]
 Operands = tuple[jax.Array, jax.Array, jax.Array]  # queries, keys and values
@@ -62,7 +62,7 @@ def _forward(kernel: Any, operands: Operands, segments: Segments | None) -> tupl
         result, pullback = jax.vjp(lambda x: kernel(x, segments), operands)
         return result, [leaf for leaf in jax.tree.leaves(pullback) if _is_statistics(leaf)]
 
-    result, statistics = jax.tree.map(lambda x: checkpoint_name(x, MATMUL), run(operands, segments))
+    result, statistics = jax.tree.map(lambda x: checkpoint_name(x, ATTENDED), run(operands, segments))
     return result, (operands, segments, result, statistics)
 
 

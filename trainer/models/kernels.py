@@ -5,6 +5,7 @@ Queries are [batch, length, heads, size]; keys and values may have fewer heads a
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.models import cudnn
 from trainer.models.context import Context
 from trainer.models.cudnn import Operands, Segments, same_segment
-from trainer.models.layers import MATMUL
+from trainer.models.layers import ATTENDED
+from trainer.parallel.attention_plan import SMALLEST_TILE, AttentionPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,27 +38,44 @@ def attend(
     scale: float,
     dropout: float = 0.0,
 ) -> jax.Array:
-    rules = context.rules
-    splash_fits = query.shape[1] % 128 == 0 and key.shape[1] % 128 == 0
-    fused = context.kernel == "cudnn" or (context.kernel != "plain" and splash_fits)
-    if not fused or mask.bias is not None:
+    rules, plan, lengths = context.rules, context.attention, (query.shape[1], key.shape[1])
+    unit = math.lcm(rules.size("length"), 1 if plan.kernel == "cudnn" else SMALLEST_TILE)
+    if plan.kernel == "plain" or mask.bias is not None or any(n % unit for n in lengths):
         return _plain((query, key, value), mask, context, scale, dropout)
 
-    # XLA cannot split a kernel, so each device is handed its own sequences and heads.
-    heads = rules.spec("batch", None, "heads", None)
     # Away from its own hardware a kernel is emulated, which is how it is tested.
     platform = rules.mesh.devices.flat[0].platform
     kernel: Any = functools.partial(cudnn.attention, emulate=platform != "gpu")
-    if context.kernel != "cudnn":
-        in_float32 = context.kernel == "splash_float32" or query.dtype != jnp.bfloat16
-        kernel = functools.partial(_splash, in_float32=in_float32, emulate=platform != "tpu")
+    if plan.kernel != "cudnn":
+        kernel = functools.partial(_splash, plan=plan, emulate=platform != "tpu")
+    kernel = functools.partial(kernel, causal=mask.causal, scale=scale)
+    if rules.size("length") > 1:
+        kernel = functools.partial(_on_whole_sequences, kernel)
+    # XLA cannot split a kernel, so each device is handed its own sequences and heads.
+    heads = rules.spec("batch", "length", "heads", None)
     return jax.shard_map(
-        functools.partial(kernel, causal=mask.causal, scale=scale),
+        kernel,
         mesh=rules.mesh,
         in_specs=(heads, rules.spec("batch", None)),
         out_specs=heads,
         check_vma=False,
     )((query, key, value), mask.segments)
+
+
+def _on_whole_sequences(kernel: Any, operands: Operands, segments: Segments | None) -> jax.Array:
+    """Context parallelism as in DeepSpeed-Ulysses: trade a part of the length for some heads.
+
+    Unlike a ring, it gives every device the same work under a causal mask, with any kernel.
+    """
+    devices = jax.lax.axis_size("context")
+
+    def trade(x: jax.Array) -> jax.Array:
+        # With GQA there may be too few heads of keys and values to go round.
+        x = jnp.repeat(x, devices // math.gcd(devices, x.shape[2]), axis=2)
+        return jax.lax.all_to_all(x, "context", split_axis=2, concat_axis=1, tiled=True)
+
+    result = kernel(tuple(map(trade, operands)), segments)
+    return jax.lax.all_to_all(result, "context", split_axis=1, concat_axis=2, tiled=True)
 
 
 def _plain(
@@ -67,7 +86,7 @@ def _plain(
     grouped = query.reshape(batch, length, key.shape[2], -1, size)
     scores = jnp.einsum("bqkgd,bskd->bkgqs", grouped, key, preferred_element_type=jnp.float32)
     scores = scale * scores.reshape(batch, heads, length, -1)
-    scores = context.rules.constrain(scores, "batch", "heads", None, None)
+    scores = context.rules.constrain(scores, "batch", "heads", "length", None)
     if mask.bias is not None:
         scores += mask.bias
     if mask.causal:
@@ -77,19 +96,17 @@ def _plain(
     weights = context.dropout(jax.nn.softmax(scores).astype(value.dtype), dropout)
     weights = weights.reshape(batch, key.shape[2], -1, *weights.shape[2:])
     result = jnp.einsum("bkgqs,bskd->bqkgd", weights, value).reshape(query.shape)
-    return checkpoint_name(result, MATMUL)
+    return checkpoint_name(result, ATTENDED)
 
 
 def _splash(
-    operands: Operands, segments: Any, causal: bool, scale: float, in_float32: bool, emulate: bool
+    operands: Operands, segments: Any, causal: bool, scale: float, plan: AttentionPlan, emulate: bool
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     query, key, value = operands
     lengths = query.shape[1], key.shape[1]
-    # The largest tile that divides both lengths and leaves room in the core's own memory.
-    tiles = (256, 128) if in_float32 and query.shape[3] > 128 else (512, 256, 128)
-    tile = next(n for n in tiles if lengths[0] % n == 0 and lengths[1] % n == 0)
+    tile, fused = plan.tile(*lengths), plan.fused_backward(*lengths)
     pattern = splash.CausalMask(lengths) if causal else splash.FullMask(lengths)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([pattern] * query.shape[2]),
@@ -98,13 +115,14 @@ def _splash(
             block_kv=tile,
             block_q_dkv=tile,
             block_kv_dkv=tile,
-            block_q_dq=tile,
-            block_kv_dq=tile,
+            block_q_dq=None if fused else tile,
+            block_kv_dq=None if fused else tile,
+            use_fused_bwd_kernel=fused,
         ),
-        residual_checkpoint_name=MATMUL,
+        residual_checkpoint_name=ATTENDED,
         interpret=emulate,
     )
-    dtype = jnp.float32 if in_float32 else query.dtype
+    dtype = jnp.float32 if plan.kernel == "splash_float32" else query.dtype
     by_head = (x.swapaxes(1, 2).astype(dtype) for x in (query * scale, key, value))
     result = jax.vmap(kernel)(*by_head, splash.SegmentIds(*segments) if segments else None)
     return result.swapaxes(1, 2).astype(query.dtype)

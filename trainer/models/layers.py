@@ -11,9 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from trainer.config.model import ModelConfig
 from trainer.errors import UserError
 from trainer.models.context import Context
+from trainer.models.lookup import look_up
 from trainer.parallel.sharding import WEIGHT_AXES, Axes
 
-MATMUL = "matmul"  # what `remat=dots` keeps
+# The names by which activation checkpointing keeps arrays.
+MATMUL, QKV, ATTENDED = "matmul", "qkv", "attended"
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": jax.nn.gelu,
@@ -44,14 +46,14 @@ class Dense(nnx.Module):
         self.kernel = weight(normal(rngs, shape, std), *axes)
         bias_axis = None if axes[1] == "width" else axes[1]
         self.bias = weight(jnp.zeros(shape[1]), bias_axis) if bias else None
-        self.output_axes = ("sequence", None) if axes[1] == "width" else (None, axes[1])
+        self.output_axes = ("sequence", None) if axes[1] == "width" else ("length", axes[1])
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, name: str = MATMUL) -> jax.Array:
         y = context.matmul(x, self.kernel[...])
         y = context.rules.constrain(y, "batch", *self.output_axes)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
-        return checkpoint_name(y, MATMUL)
+        return checkpoint_name(y, name)
 
 
 class LayerNorm(nnx.Module):
@@ -83,17 +85,10 @@ class Embedding(nnx.Module):
         self, rows: int, width: int, *, axis: str | None, std: float, rngs: nnx.Rngs
     ) -> None:
         self.table = weight(normal(rngs, (rows, width), std), axis, "width")
+        self.row_axis = axis
 
     def __call__(self, ids: jax.Array, context: Context) -> jax.Array:
-        # Each device looks up its own columns for all of its replica's tokens, and the results are
-        # exchanged, so the table is never gathered. In float32, or the gradients of a frequent
-        # token would be summed in 8 bits.
-        rules = context.rules
-        found = self.table[...].at[rules.constrain(ids, "replica_batch", None)].get(mode="clip")
-        found = rules.constrain(found.astype(context.dtype), "replica_batch", None, "width")
-        if rules.layout.size("fsdp") > 1:  # XLA cannot exchange and split over stages in one move
-            found = context.within("stage").whole_sequence(found)
-        return context.whole_sequence(found)
+        return look_up(self.table[...], ids, self.row_axis, context)
 
 
 class Mlp(nnx.Module):

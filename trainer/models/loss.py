@@ -16,6 +16,7 @@ from flax import nnx
 from trainer.config.model import ModelConfig
 from trainer.models.context import Context
 from trainer.models.layers import Embedding
+from trainer.models.lookup import sum_table_gradient
 from trainer.parallel import memory
 from trainer.parallel.sharding import Rules
 
@@ -84,7 +85,13 @@ class LanguageModel(nnx.Module):
 def _run(
     vocab_size: int, rules: Rules, hidden: jax.Array, head: Head, *labels: Any, gradients: bool
 ) -> _Pass:
-    batch: Any = rules.spec("batch")
+    batch: Any = rules.spec("batch", "length")
+    length = hidden.shape[1]
+    if extra := -length % rules.size("length"):  # tokens of no weight, so that the length splits
+        hidden, *padded = (
+            jnp.pad(x, [(0, 0), (0, extra), (0, 0)][: x.ndim]) for x in (hidden, *labels)
+        )
+        labels = tuple(padded)
     head_specs: tuple[Any, Any] = rules.spec("vocab", "width"), rules.spec("vocab")
     replicated: Any = rules.spec()
     result = jax.shard_map(
@@ -94,11 +101,12 @@ def _run(
         out_specs=_Pass(replicated, batch, (batch, Head(*head_specs)) if gradients else None),
         check_vma=False,
     )(hidden, head._replace(table=head.table.astype(hidden.dtype)), *labels)
+    result = result._replace(log_probs=result.log_probs[:, :length])
     if not gradients:
         return result
     # A frozen head may be bfloat16, and JAX wants its unused gradient in the same type.
-    typed = jax.tree.map(lambda g, x: g.astype(x.dtype), result.gradients, (hidden, head))
-    return result._replace(gradients=typed)
+    d_hidden, d_head = jax.tree.map(lambda g, x: g.astype(x.dtype), result.gradients, (hidden, head))
+    return result._replace(gradients=(d_hidden[:, :length], d_head))
 
 
 def _on_device(
@@ -106,7 +114,7 @@ def _on_device(
 ) -> _Pass:
     """One device's sequences against its shard of the vocabulary."""
     targets, weights = labels
-    vocab_axes, batch_axes = rules.table["vocab"], rules.table["batch"]
+    vocab_axes, token_axes = rules.table["vocab"], rules.token_axes
     ids = jax.lax.axis_index(vocab_axes) * len(head.table) + jnp.arange(len(head.table))
     matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
@@ -130,7 +138,7 @@ def _on_device(
         return d_head, (sums, losses, d_logits @ head.table)
 
     tokens = targets.size
-    count = math.ceil(tokens * len(head.table) / memory.LOGITS_PER_CHUNK)
+    count = math.ceil(tokens / memory.tokens_per_loss_chunk(*head.table.shape))
     count = min(2 ** math.ceil(math.log2(count)), tokens)
 
     def in_chunks(array: jax.Array) -> jax.Array:
@@ -141,14 +149,10 @@ def _on_device(
     zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), head) if gradients else None
     chunks = in_chunks(hidden), in_chunks(targets), in_chunks(weights)
     d_head, (sums, losses, d_hidden) = jax.lax.scan(one_chunk, zeros, chunks)
-    sums = jax.lax.psum(jax.tree.map(jnp.sum, sums), batch_axes)
+    sums = jax.lax.psum(jax.tree.map(jnp.sum, sums), token_axes)
     per_token = -losses.reshape(-1)[:tokens].reshape(targets.shape)
     if not gradients:
         return _Pass(sums, per_token, None)
     d_hidden = d_hidden.reshape(-1, hidden.shape[2])[:tokens].reshape(hidden.shape)
-    d_table = jax.lax.psum_scatter(
-        d_head.table, rules.table["width"], scatter_dimension=1, tiled=True
-    )
-    other_axes = tuple(axis for axis in batch_axes if axis not in rules.table["width"])
-    d_head = Head(jax.lax.psum(d_table, other_axes), jax.lax.psum(d_head.bias, batch_axes))
+    d_head = Head(sum_table_gradient(d_head.table, rules), jax.lax.psum(d_head.bias, token_axes))
     return _Pass(sums, per_token, (jax.lax.psum(d_hidden, vocab_axes), d_head))

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from trainer.errors import UserError
 from trainer.models.context import Context
-from trainer.models.layers import MATMUL
+from trainer.models.layers import ATTENDED, MATMUL, QKV
 from trainer.parallel import pipeline
 
 Block = TypeVar("Block", bound=nnx.Module)
@@ -19,6 +19,9 @@ Block = TypeVar("Block", bound=nnx.Module)
 BlockOutput = jax.Array | tuple[jax.Array, dict[str, jax.Array]]
 
 _BLOCK_INPUT = "block_input"
+# What each `remat` keeps besides a block's input. A pipeline takes `none` as `dots`.
+_DOTS = (QKV, ATTENDED, MATMUL)
+_KEPT = {"none": _DOTS, "dots": _DOTS, "attention": (QKV, ATTENDED), "full": ()}
 
 
 def stack(make_block: Callable[[nnx.Rngs], Block], count: int, rngs: nnx.Rngs) -> Block:
@@ -52,18 +55,19 @@ def run_stack(
     layout = context.rules.layout
     pipelined, inside = layout.size("stage") > 1, context.within("stage")
     keep = jax.checkpoint_policies.save_only_these_names
-    kept = () if layout.remat == "full" else (MATMUL,)
+    kept = _KEPT[layout.remat]
 
     def one_block(layer: Any, x: jax.Array, per_sequence: Any) -> tuple[jax.Array, Any]:
         (block, index), (inputs, keys) = layer, per_sequence
         own = dataclasses.replace(inside, keys=keys).branch(index).at_layer(index)
+        if layout.offload_activations:  # only what is named inside the block can be offloaded
+            x = checkpoint_name(x, _BLOCK_INPUT)
         x, losses = split_output(apply(block, x, inputs, own))
         return inside.stream(x), losses
 
     if layout.remat != "none" or pipelined:
-        one_block = jax.checkpoint(
-            one_block, policy=keep(*kept), prevent_cse=not context.scan_layers
-        )
+        policy = _on_host(_BLOCK_INPUT, *kept) if layout.offload_activations else keep(*kept)
+        one_block = jax.checkpoint(one_block, policy=policy, prevent_cse=not context.scan_layers)
 
     def in_turn(layers: Any, x: jax.Array, per_sequence: Any) -> tuple[jax.Array, Any]:
         def body(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
@@ -81,3 +85,12 @@ def run_stack(
     if (collected := context.auxiliary_losses) is not None:
         collected |= {name: collected.get(name, 0) + loss.sum() for name, loss in losses.items()}
     return x
+
+
+def _on_host(*names: str) -> Any:
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=(),
+        names_which_can_be_offloaded=names,
+        offload_src="device",
+        offload_dst="pinned_host",
+    )

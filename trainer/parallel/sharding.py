@@ -8,12 +8,17 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from trainer.config.job import Job
-from trainer.parallel.layout import DATA_AXES, Layout
+from trainer.parallel.layout import DATA_AXES, WEIGHT_SHARD_AXES, Layout
 from trainer.parallel.mesh import build_mesh
 
 Axes = tuple[str | None, ...]
 
-WEIGHT_AXES = {"width": ("fsdp",), "heads": ("tensor",), "mlp": ("tensor",), "vocab": ("tensor",)}
+WEIGHT_AXES = {
+    "width": WEIGHT_SHARD_AXES,
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +30,18 @@ class Rules:
     @classmethod
     def create(cls, job: Job, layout: Layout, devices: Sequence[Any]) -> Self:
         batch: tuple[str, ...] = DATA_AXES
-        stages, tensor = layout.size("stage"), layout.size("tensor")
+        stages, parts = layout.size("stage"), layout.size("context", "tensor")
         if stages > 1 and layout.batch % (layout.data_parallel * stages) == 0:
             batch += ("stage",)  # before and after the pipeline, or each would compute all logits
         sequence_splits = job.mesh.shard_sequence and not any(
-            length % tensor for length in (job.sequence_length, job.input_length or 0)
+            length % parts for length in (job.sequence_length, job.input_length or 0)
         )
         table = {
             "batch": batch,
             # A batch that is whole along fsdp, which must be innermost to be undone cheaply.
-            "replica_batch": ("replica", *batch[2:]) if layout.size("fsdp") == 1 else ("replica",),
-            "sequence": ("tensor",) if sequence_splits else (),
+            "replica_batch": ("replica", *(batch[2:] if layout.weight_shards == 1 else ())),
+            "length": ("context",),  # within a block
+            "sequence": ("context", "tensor") if sequence_splits else ("context",),  # between them
             "layers": ("stage",),
             **WEIGHT_AXES,  # activations are whole along `width`
         }
@@ -48,6 +54,15 @@ class Rules:
             for name in ("batch", "replica_batch")
         }
         return dataclasses.replace(self, table=self.table | batch)
+
+    @property
+    def token_axes(self) -> tuple[str, ...]:
+        """The mesh axes along which devices hold different tokens."""
+        return self.table["batch"] + self.table["length"]
+
+    def size(self, axis: str | None) -> int:
+        """The number of parts into which a logical axis is split."""
+        return self.layout.size(*self.table[axis]) if axis else 1
 
     def spec(self, *axes: str | None) -> PartitionSpec:
         return PartitionSpec(*(self.table[axis] or None if axis else None for axis in axes))

@@ -12,7 +12,8 @@ _LARGEST_UNNOTICED_JUMP = 0.05  # of the larger rate
 
 def changed_keys(earlier: Job, job: Job) -> list[str]:
     """The keys that differ, except those that a run fills in for itself."""
-    filled = {"output", "input_length", *(["tokenizer"] if job.init_from else [])}
+    filled = {"output", "input_length", *([] if job.dropout_rng else ["dropout_rng"])}
+    filled |= {"tokenizer"} if job.init_from else set()
 
     def keys(job: Job) -> dict[str, object]:
         values = job.to_dict() | {"model": job.model.model_dump(include=set(DROPOUTS))}

@@ -19,6 +19,8 @@ OVERRIDES_KEY = "model_overrides"  # in run.json; the first release had none
 def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
     """A run that resumes uses its own record of what it began with, as that may be gone."""
     earlier = resuming and resuming.job()
+    if not job.dropout_rng:  # the first release had only Threefry, and recorded nothing
+        job = job.replace({"dropout_rng": earlier.dropout_rng or "threefry" if earlier else "hash"})
     if job.init_from and resuming and earlier and earlier.init_from == job.init_from:
         job, warning = resumable(job, resuming)
         if warning:

@@ -25,7 +25,7 @@ from trainer.hf.generation_settings import GenerationSettings
 from trainer.hf.source import open_source
 from trainer.hf.weights import agreed_source, weight_reader
 from trainer.io import storage
-from trainer.parallel.layout import choose_layout
+from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
 from trainer.tracking import Tracker
 from trainer.tracking.group import TrackerGroup, built_in_trackers
@@ -99,7 +99,7 @@ class TrainingSession:
 
         self.cluster.say(
             f"{program.architecture.parameters:,} parameters on {program.accelerator.name}: "
-            f"{program.layout.describe()}, {program.context.kernel} attention."
+            f"{program.layout.describe()}, {program.context.attention.kernel} attention."
         )
         self.watchdog.expect("compilation")
         validates = bool(job.eval.every) and data.validation is not None

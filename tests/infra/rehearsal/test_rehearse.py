@@ -29,7 +29,7 @@ from tests.matrices import sampled
 from tests.processes import trainer
 from tests.stacks import PROJECT, ROOT, SHIPPED, job, stack, tool
 from trainer.errors import UserError
-from trainer.parallel.layout import choose_layout
+from trainer.parallel.search import choose_layout
 
 BASE = "localhost/meshpod-test-base"
 

@@ -9,7 +9,7 @@ from trainer.config.hardware import accelerator
 from trainer.config.job import load_job
 from trainer.errors import UserError
 from trainer.parallel import mesh
-from trainer.parallel.layout import choose_layout, require_plausible_fit
+from trainer.parallel.search import choose_layout, require_plausible_fit
 
 # recipe: devices, batch, replica, tensor, stages, microbatch
 PAX = {

@@ -65,8 +65,8 @@ class BertModel(LanguageModel):
         x = context.branch(0).dropout(x, self.config.dropout)
         x = run_stack(BertBlock.__call__, self.blocks, x, batch["segments"], context.branch(1))
 
-        context = dataclasses.replace(context, fp8_matmuls=False)  # the heads are small
-        x = context.whole_sequence(x)
+        context = dataclasses.replace(context, quantization=None)  # the heads are small
+        x = context.rules.constrain(x, "batch", None, None)
         predicted = jnp.take_along_axis(x, batch["predicted_positions"][:, :, None], axis=1)
         predicted = ACTIVATIONS[self.config.activation](self.transform(predicted, context))
         sentence = self.next_sentence(jnp.tanh(self.pooler(x[:, :1], context)), context)

@@ -1,0 +1,67 @@
+"""Chooses a layout: of those that are estimated to fit, the one that is predicted to be fastest."""
+
+import math
+
+from trainer.config.hardware import GENERATIONS, GIB, Accelerator
+from trainer.config.job import Job
+from trainer.errors import UserError
+from trainer.parallel import memory, step_time
+from trainer.parallel.candidates import candidates
+from trainer.parallel.layout import Layout
+
+_USABLE_MEMORY = 0.9
+# Offloading and context parallelism have more ways to be slow than the prediction knows of.
+_GAIN_NEEDED = 1.03
+
+
+def choose_layout(job: Job, accelerator: Accelerator) -> Layout:
+    """If none is estimated to fit, the smallest."""
+    return rank_layouts(job, accelerator)[0]
+
+
+def rank_layouts(job: Job, accelerator: Accelerator) -> list[Layout]:
+    _require_useful_precision(job, accelerator)
+    budget = (accelerator.memory or math.inf) * _USABLE_MEMORY
+    predictor = step_time.Predictor(job, accelerator)
+
+    def rank(layout: Layout) -> tuple[float, ...]:
+        needed = memory.estimated_bytes(job, layout, accelerator)
+        host_is_full = memory.offloaded_bytes(job, layout) > memory.MOST_OFFLOADED
+        extras = layout.offload_activations + (layout.size("context") > 1)
+        seconds = predictor.predict(layout).seconds * _GAIN_NEEDED**extras
+        return host_is_full, max(needed, budget), seconds, needed
+
+    return sorted(candidates(job, accelerator), key=rank)
+
+
+def require_plausible_fit(job: Job, accelerator: Accelerator) -> None:
+    """Refuse a job whose weights, gradients and optimizer state alone overflow a device."""
+    needed = min(memory.state_bytes(job, layout) for layout in candidates(job, accelerator))
+    if job.freeze:  # only the built model knows how much is frozen, so count just the weights
+        item = 2 if job.frozen_dtype == "bfloat16" else 4
+        needed = item * job.model.matrix_parameters / accelerator.devices
+    if accelerator.memory and needed > accelerator.memory:
+        raise UserError(
+            f"The model cannot fit on {accelerator.name}: weights, gradients and optimizer state "
+            f"alone need {needed / GIB:.0f} GiB per device, of {accelerator.memory / GIB:.0f} GiB. "
+            "Use more devices, a mesh with more fsdp, or optimizer.name=adafactor; "
+            "`trainer check` proposes settings."
+        )
+
+
+def gains_nothing(job: Job, accelerator: Accelerator) -> str | None:
+    """Why the job's 8-bit matmuls would be no faster than bfloat16, if so."""
+    faster = accelerator.speeds.faster_types
+    is_known = accelerator.generation in GENERATIONS
+    if job.precision == job.compute_dtype or job.precision in faster or not is_known:
+        return None
+    return (
+        f"{accelerator.name} multiplies {job.precision} no faster than bfloat16, so it would only "
+        f"lose accuracy. Set precision={' or '.join((*faster, 'bfloat16'))}."
+    )
+
+
+def _require_useful_precision(job: Job, accelerator: Accelerator) -> None:
+    # The first release ran fp8 anywhere, so that gets only a warning.
+    if job.precision != "fp8" and (reason := gains_nothing(job, accelerator)):
+        raise UserError(reason)

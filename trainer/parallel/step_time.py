@@ -1,0 +1,176 @@
+"""Predicts a step's time from the job's sizes and the hardware's speeds, without compiling.
+
+benchmarks/step_time.py fits the constants to published runs, and docs/speed.md gives the error.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trainer.config.hardware import Accelerator
+from trainer.config.job import Job
+from trainer.parallel import memory
+from trainer.parallel.attention_plan import AttentionPlan, plan_attention
+from trainer.parallel.layout import WEIGHT_SHARD_AXES, Layout
+from trainer.parallel.network import Network
+
+_UNKNOWN_FLOPS = 1e14  # for hardware that is not in the table, where only the ranking matters
+_OPTIMIZER_BYTES = 36  # read and written for each parameter, with the gradient's norm
+_SCORE_BYTES = 4  # read or written for each score and matmul, when attention is not fused
+_GPU_TILE = 128
+_GPU_ATTENTION_RATE = 0.5  # of the peak, about what FlashAttention's authors report
+
+
+class Constants(NamedTuple):
+    matmul_rate: float = 0.85  # of the peak
+    attention_rate: float = 0.85  # of the peak, in a tile of any size
+    tile_overhead: float = 1.0  # a tile takes as long as one that is this many matrix units longer
+    passes: float = 15.0  # over each of a block's arrays in HBM, outside the matmuls
+    link_rate: float = 0.7  # of a link's speed
+
+
+class StepTime(NamedTuple):
+    """Seconds on one device. Transfers count only where no arithmetic hides them."""
+
+    matmuls: float
+    attention: float
+    memory: float
+    collectives: float
+    offloading: float
+    bubble: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(self)
+
+
+@dataclasses.dataclass
+class Predictor:
+    job: Job
+    accelerator: Accelerator
+    constants: Constants = Constants()
+    attention: AttentionPlan | None = None  # default: the trainer's own
+
+    def __post_init__(self) -> None:
+        job, speeds = self.job, self.accelerator.speeds
+        self._item = 4 if job.precision == "float32" else 2
+        # float32 takes six bfloat16 passes on a TPU, and a GPU's ordinary cores are slower still.
+        self._flops = (self.accelerator.flops or _UNKNOWN_FLOPS) / (6 if self._item == 4 else 1)
+        self._hbm = speeds.hbm * 1e9 / self.accelerator.devices_per_chip
+        self._widths = memory.block_widths(job)
+        self._networks: dict[tuple[int, ...], Network] = {}
+
+    def predict(self, layout: Layout, kept: tuple[str, ...] | None = None) -> StepTime:
+        """`kept` names the arrays that the backward pass does not compute again."""
+        kept = memory.kept_arrays(layout) if kept is None else kept
+        sequences = layout.batch / layout.devices
+        matmuls = sequences * self._matmuls(kept)
+        attention = sequences * self._attention[0 if "attended" in kept else 1]
+        in_memory = self._memory(layout, kept)
+        busy = matmuls + attention + in_memory
+        collectives = self._collectives(layout, kept, busy)
+        offloading = self._offloading(layout, kept, busy)
+        bubble = (busy + collectives) * layout.bubble / (1 - layout.bubble)
+        return StepTime(matmuls, attention, in_memory, collectives, offloading, bubble)
+
+    def _matmuls(self, kept: tuple[str, ...]) -> float:
+        """Seconds per sequence. A block's last matmul is never needed again."""
+        blocks, head = self._matmul_flops
+        widths = self._widths
+        sizes = {"qkv": widths["qkv"], "out": widths["attended"], "up": widths["up"]}
+        again = sum(size for name, size in sizes.items() if name not in kept)
+        passes = 3 + again / (sum(sizes.values()) + self.job.model.d_mlp)
+        if self.job.precision in self.accelerator.speeds.faster_types:
+            passes = passes / 2 + (0.5 if self.job.precision == "int8" else 0)  # see quantized.py
+        return (blocks * passes / 3 + head) / (self._flops * self.constants.matmul_rate)
+
+    @functools.cached_property
+    def _matmul_flops(self) -> tuple[float, float]:
+        """Of a sequence, in the blocks and in the output head."""
+        job, model = self.job, self.job.model
+        targets = job.predictions if model.spec.kind == "encoder" else job.sequence_length
+        head = 6 * targets * model.padded_vocab_size * model.width
+        scores = sum(n * q * k / (2 if causal else 1) for n, q, k, causal in _attentions(job))
+        return max(0, job.flops_per_sequence - head - 12 * scores * self._widths["attended"]), head
+
+    @functools.cached_property
+    def _attention(self) -> tuple[float, ...]:
+        """Seconds per sequence, with one forward pass and with two."""
+        model, unit = self.job.model, self.accelerator.speeds.matrix_unit
+        plan = self.attention or plan_attention(self.job, self.accelerator)
+        per_score = 2 * math.ceil(model.d_head / unit) * unit / self._flops  # in one matmul
+        forward = backward = 0.0
+        for layers, queries, keys, causal in _attentions(self.job):
+            if plan.kernel == "plain" or not model.spec.fused_attention:
+                tile, matmuls = keys, 4
+                seconds = per_score / self.constants.matmul_rate + _SCORE_BYTES / self._hbm
+            elif plan.kernel == "cudnn":
+                tile, matmuls, seconds = min(keys, _GPU_TILE), 5, per_score / _GPU_ATTENTION_RATE
+            else:
+                tile, matmuls = plan.tile(queries, keys), 5 if plan.fused_backward(keys) else 7
+                overhead = 1 + self.constants.tile_overhead * unit / tile
+                seconds = per_score * overhead / self.constants.attention_rate
+            scores = queries * ((keys + tile) / 2 if causal else keys)  # whole tiles are skipped
+            forward += 2 * layers * model.heads * scores * seconds
+            backward += matmuls * layers * model.heads * scores * seconds
+        return forward + backward, 2 * forward + backward
+
+    def _memory(self, layout: Layout, kept: tuple[str, ...]) -> float:
+        """Norms, activation functions, copies and the optimizer, which all wait for HBM."""
+        job, widths = self.job, self._widths
+        tokens = layout.batch * job.tokens_per_sequence * job.model.layers / layout.devices
+        # A forward pass is a third of the work, and `dots` repeats only its cheap half.
+        again = sum(width * (0.5 if name in kept else 1) for name, width in widths.items())
+        recomputes = layout.remat != "none" or layout.size("stage") > 1
+        elements = sum(widths.values()) + (again / 3 if recomputes else 0)
+        moved = self._item * tokens * elements * self.constants.passes
+
+        used = job.model.matrix_parameters / layout.size("tensor", "stage")
+        held = used / layout.weight_shards
+        moved += layout.microbatches * 3 * self._item * used  # which slows small microbatches
+        moved += (layout.microbatches - 1) * 10 * held  # summing gradients in float32
+        moved += _OPTIMIZER_BYTES * held / (layout.size("replica") if layout.shard_optimizer else 1)
+        return moved / self._hbm
+
+    def _collectives(self, layout: Layout, kept: tuple[str, ...], busy: float) -> float:
+        job, widths = self.job, self._widths
+        if layout.shape not in self._networks:
+            self._networks[layout.shape] = Network(self.accelerator, layout)
+        network, stages = self._networks[layout.shape], layout.size("stage")
+
+        weights = self._item * job.model.matrix_parameters / layout.size("tensor", "stage")
+        each_way = layout.microbatches * network.gather(weights, *WEIGHT_SHARD_AXES)
+        # Each layer's weights arrive during the layer before. The gradients' sum is waited for.
+        exposed = each_way + max(0, 2 * each_way - busy * self.constants.link_rate)
+        # Gradients that were summed over microbatches, and updated shards, travel in float32.
+        exchanges = 4 if layout.microbatches > 1 else 3 if layout.shard_optimizer else 2
+        exposed += exchanges * network.gather(weights / layout.weight_shards, "replica")
+
+        tokens = layout.batch * job.tokens_per_sequence / layout.data_parallel
+        column = self._item * tokens / layout.size("context") * job.model.layers / stages
+        # Around attention and the MLP, forwards and backwards, and for what is computed again.
+        count = 8 + sum(name not in kept for name in ("qkv", "out", "up"))
+        exposed += count * network.gather(column * job.model.width, "tensor")
+        traded = column * (widths["qkv"] + widths["attended"]) / layout.size("tensor")
+        exposed += (2 if layout.remat == "none" else 3) * network.all_to_all(traded, "context")
+        return exposed / self.constants.link_rate
+
+    def _offloading(self, layout: Layout, kept: tuple[str, ...], busy: float) -> float:
+        speed = self.accelerator.speeds.host * 1e9 / self.accelerator.devices_per_chip
+        one_way = layout.microbatches * memory.offloaded_bytes(self.job, layout, kept) / speed
+        # Activations leave during the forward pass, and return during the backward pass.
+        exposed = max(0, one_way - busy / 4) + max(0, one_way - 3 * busy / 4)
+        if self.job.optimizer.offload:
+            exposed += 2 * memory.optimizer_bytes(self.job, layout) / speed
+        return exposed
+
+
+def _attentions(job: Job) -> Iterator[tuple[int, int, int, bool]]:
+    """The layers, queries and keys of each kind of attention, and whether it is causal."""
+    model, length, inputs = job.model, job.sequence_length, job.encoder_length
+    yield model.n_decoder_layers, length, length, model.spec.kind != "encoder"
+    if inputs:
+        yield model.layers, inputs, inputs, False
+        yield model.n_decoder_layers, length, inputs, False
