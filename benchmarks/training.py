@@ -108,8 +108,8 @@ def bare_step_seconds(job, steps=3000):
     import jax
 
     from trainer.distributed.signals import StopSignal
-    from trainer.parallel.search import choose_layout
     from trainer.parallel.mesh import describe_devices
+    from trainer.parallel.search import choose_layout
     from trainer.training.step import Program
 
     accelerator = describe_devices(jax.devices())

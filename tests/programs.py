@@ -7,8 +7,8 @@ import numpy as np
 
 from trainer.config.job import load_job
 from trainer.parallel.attention_plan import AttentionPlan
-from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
+from trainer.parallel.search import choose_layout
 from trainer.training.step import Program
 
 SMALL = [

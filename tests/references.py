@@ -14,8 +14,8 @@ from trainer.hf.source import open_source
 from trainer.hf.weights import weight_reader
 from trainer.inference.session import InferenceSession
 from trainer.objectives import default_objective
-from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
+from trainer.parallel.search import choose_layout
 from trainer.training.resolve import resolve_architecture
 from trainer.training.step import Program
 

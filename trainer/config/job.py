@@ -209,7 +209,7 @@ class Job(Section):
     precision: Literal["bfloat16", "float16", "float32", "fp8", "int8"] = "bfloat16"
     """Mixed precision's compute type; weights stay float32. 8 bits are for matmuls, over bf16."""
     remat: Remat | None = None
-    """Activation checkpointing (`gradient_checkpointing`), from keeping all to only block inputs."""
+    """Activation checkpointing (`gradient_checkpointing`), from keeping all to block inputs."""
     offload_activations: bool | None = None
     """Keep the activations that `remat` saves in the host's memory. Default: auto."""
     scan_layers: bool | None = None

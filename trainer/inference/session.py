@@ -20,8 +20,8 @@ from trainer.hf.weights import Reader, agreed_source, weight_reader
 from trainer.io.console import preserving_logging
 from trainer.models.architecture import Weights
 from trainer.objectives import default_objective
-from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
+from trainer.parallel.search import choose_layout
 from trainer.training import compilation
 from trainer.training.resolve import completed, stretched
 from trainer.training.step import Program

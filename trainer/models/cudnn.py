@@ -62,7 +62,9 @@ def _forward(kernel: Any, operands: Operands, segments: Segments | None) -> tupl
         result, pullback = jax.vjp(lambda x: kernel(x, segments), operands)
         return result, [leaf for leaf in jax.tree.leaves(pullback) if _is_statistics(leaf)]
 
-    result, statistics = jax.tree.map(lambda x: checkpoint_name(x, ATTENDED), run(operands, segments))
+    result, statistics = jax.tree.map(
+        lambda x: checkpoint_name(x, ATTENDED), run(operands, segments)
+    )
     return result, (operands, segments, result, statistics)
 
 

@@ -100,7 +100,12 @@ def _plain(
 
 
 def _splash(
-    operands: Operands, segments: Any, causal: bool, scale: float, plan: AttentionPlan, emulate: bool
+    operands: Operands,
+    segments: Any,
+    causal: bool,
+    scale: float,
+    plan: AttentionPlan,
+    emulate: bool,
 ) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 

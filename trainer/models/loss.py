@@ -105,7 +105,9 @@ def _run(
     if not gradients:
         return result
     # A frozen head may be bfloat16, and JAX wants its unused gradient in the same type.
-    d_hidden, d_head = jax.tree.map(lambda g, x: g.astype(x.dtype), result.gradients, (hidden, head))
+    d_hidden, d_head = jax.tree.map(
+        lambda g, x: g.astype(x.dtype), result.gradients, (hidden, head)
+    )
     return result._replace(gradients=(d_hidden[:, :length], d_head))
 
 

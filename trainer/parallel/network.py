@@ -52,7 +52,9 @@ class Network:
         inner = AXES[max(map(AXES.index, axes)) + 1 :]
         links = 0.0
         for index, side in enumerate(self._sides[1:], 1):
-            span, stride = (math.prod(self._spans[a][index] for a in some) for some in (axes, inner))
+            span, stride = (
+                math.prod(self._spans[a][index] for a in some) for some in (axes, inner)
+            )
             if span > 1:  # groups that interleave share their links
                 is_ring = span * stride == side and self._accelerator.wraps_around(side)
                 links += (2 if is_ring else 1) / stride

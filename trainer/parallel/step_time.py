@@ -24,11 +24,14 @@ _GPU_ATTENTION_RATE = 0.5  # of the peak, about what FlashAttention's authors re
 
 
 class Constants(NamedTuple):
-    matmul_rate: float = 0.85  # of the peak
-    attention_rate: float = 0.85  # of the peak, in a tile of any size
-    tile_overhead: float = 1.0  # a tile takes as long as one that is this many matrix units longer
-    passes: float = 15.0  # over each of a block's arrays in HBM, outside the matmuls
-    link_rate: float = 0.7  # of a link's speed
+    matmul_rate: float  # of the peak
+    attention_rate: float  # of the peak, in a tile of any size
+    tile_overhead: float  # a tile takes as long as one that is this many matrix units longer
+    passes: float  # over each of a block's arrays in HBM, outside the matmuls
+    link_rate: float  # of a link's speed
+
+
+FITTED = Constants(0.89, 1.0, 3.84, 17.42, 1.0)
 
 
 class StepTime(NamedTuple):
@@ -50,7 +53,7 @@ class StepTime(NamedTuple):
 class Predictor:
     job: Job
     accelerator: Accelerator
-    constants: Constants = Constants()
+    constants: Constants = FITTED
     attention: AttentionPlan | None = None  # default: the trainer's own
 
     def __post_init__(self) -> None:

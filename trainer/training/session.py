@@ -25,8 +25,8 @@ from trainer.hf.generation_settings import GenerationSettings
 from trainer.hf.source import open_source
 from trainer.hf.weights import agreed_source, weight_reader
 from trainer.io import storage
-from trainer.parallel.search import choose_layout
 from trainer.parallel.mesh import describe_devices
+from trainer.parallel.search import choose_layout
 from trainer.tracking import Tracker
 from trainer.tracking.group import TrackerGroup, built_in_trackers
 from trainer.training import changes, compilation, feed, identity
