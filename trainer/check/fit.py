@@ -3,38 +3,46 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainer.check.display import as_words
 from trainer.check.measure import Measurement, measure
 from trainer.check.target import Target
 from trainer.config import catalog
 from trainer.config.hardware import Accelerator
 from trainer.config.job import Job
 from trainer.errors import UserError
-from trainer.io.console import say
+from trainer.io.console import say, warn
 from trainer.parallel import memory
 from trainer.parallel.layout import AXES, Layout
-from trainer.parallel.search import choose_layout, rank_layouts
+from trainer.parallel.search import choose_layout, gains_nothing, rank_layouts
+from trainer.parallel.step_time import Predictor
 
 _MAX_PROPOSALS_COMPILED = 3
 
 # What a proposal may change, least invasive first. Only the last changes the training result.
-_FREE_LAYOUT = dict.fromkeys(("mesh", "microbatch", "remat", "optimizer.shard_over_replicas"))
+_SAME_MESH = dict.fromkeys(("microbatch", "remat", "optimizer.shard_over_replicas"))
+_FREE_LAYOUT = {"mesh": None} | _SAME_MESH
 _FIXES: tuple[dict[str, Any], ...] = (
-    dict.fromkeys(("microbatch", "remat", "optimizer.shard_over_replicas")),
+    _SAME_MESH,
     _FREE_LAYOUT,
     _FREE_LAYOUT | {"optimizer.offload": True},
     _FREE_LAYOUT | {"optimizer.name": "adafactor"},
 )
 
 
-def check(job: Job, layout: Layout, target: Target, mfu: float) -> dict[str, Any]:
+def check(job: Job, layout: Layout, target: Target, mfu: float | None) -> dict[str, Any]:
     accelerator = target.accelerator
+    if reason := gains_nothing(job, accelerator):
+        warn(reason)
     say(f"Compiling for {accelerator.name}: {layout.describe()}.")
     found = measure(job, layout, target)
     step_flops = layout.batch * job.flops_per_sequence
-    step_seconds = step_flops / (mfu * (accelerator.flops or 0) * accelerator.devices)
+    at_peak = step_flops / ((accelerator.flops or 0) * accelerator.devices)
+    predicted = Predictor(job, accelerator).predict(layout)
+    step_seconds = at_peak / mfu if mfu else predicted.seconds
     hours = job.total_steps(layout.batch) * step_seconds / 3600
     price = catalog.dollars_per_hour(accelerator)
-    module = found.train_step
+    module, gigahertz = found.train_step, accelerator.speeds.gigahertz
+    cycles = module and module.estimated_cycles()
     return {
         "accelerator": accelerator.name,
         "slices": accelerator.slices,
@@ -50,6 +58,7 @@ def check(job: Job, layout: Layout, target: Target, mfu: float) -> dict[str, Any
         "microbatch": layout.microbatch,
         "microbatches": layout.microbatches,
         "remat": layout.remat,
+        "offload_activations": layout.offload_activations,
         "shard_over_replicas": layout.shard_optimizer,
         "attention": found.program.context.attention.kernel,
         "kernels": module and module.kernels(),
@@ -61,7 +70,12 @@ def check(job: Job, layout: Layout, target: Target, mfu: float) -> dict[str, Any
         "collective_bytes": module and module.collective_bytes(),
         "model_flops": step_flops,
         "compiled_flops": module and module.matmul_flops() * accelerator.devices,
-        "mfu": mfu,
+        "predicted_step_seconds": predicted.seconds,
+        "predicted_mfu": at_peak / predicted.seconds,
+        "predicted_parts": predicted._asdict(),
+        "compiler_seconds": cycles / (gigahertz * 1e9) if cycles and gigahertz else None,
+        "mfu_is_assumed": bool(mfu),
+        "mfu": mfu or at_peak / predicted.seconds,
         "step_seconds": step_seconds,
         "hours": hours,
         "dollars": price and hours * price,
@@ -79,9 +93,11 @@ def _proposal(failed: Measurement, target: Target) -> list[str] | None:
             axes = {f"mesh.{axis}": candidate.within_group(axis) for axis in AXES}
             changes |= {"mesh": None} | {key: n for key, n in axes.items() if n > 1}
         changes |= {"microbatch": candidate.microbatch, "remat": candidate.remat}
+        if candidate.offload_activations:
+            changes["offload_activations"] = True
         if candidate.shard_optimizer:
             changes["optimizer.shard_over_replicas"] = True
-        words = [f"{k}={'null' if v is None else str(v).lower()}" for k, v in changes.items()]
+        words = as_words(changes)
         say(f"It does not fit. Trying {' '.join(words)}.")
         proposed = job.replace(changes)
         if measure(proposed, choose_layout(proposed, target.accelerator), target).fits:

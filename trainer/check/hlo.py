@@ -131,6 +131,14 @@ class Module:
     def matmul_flops(self) -> int:
         return sum(flops for _, flops in self.matmuls())
 
+    def estimated_cycles(self) -> int:
+        """The TPU compiler's own estimates, summed over a step. Kernels and collectives have none."""
+        total = 0
+        for _, op, runs in self._executed(self._entry, 1, False):
+            cycles = int(op.attribute(r'"estimated_cycles":"(\d+)"') or 0)
+            total += runs * cycles if cycles < 2**60 else 0  # a larger number means unknown
+        return total
+
     def _executed(
         self, computation: str, runs: int, into_fusions: bool = True
     ) -> Iterator[tuple[str, Instruction, int]]:

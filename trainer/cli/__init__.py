@@ -4,7 +4,6 @@ Only this package exits the process. It passes `os._exit` to the library, becaus
 an orderly exit would wait for threads and collectives that may never return.
 """
 
-import json
 import os
 import sys
 import warnings
@@ -14,6 +13,7 @@ import click
 from trainer import api
 from trainer.cli import data as data_commands
 from trainer.cli import inference as inference_commands
+from trainer.cli import performance
 from trainer.cli.options import json_option, overrides_argument, placement_options
 from trainer.distributed.placement import Placement
 from trainer.errors import Diverged, Exit, Stopped, UserError, suggestion
@@ -48,40 +48,6 @@ def run(job: str, overrides: tuple[str, ...], placement: Placement, writer: str 
         if jax.process_index() == 0:
             click.echo(f"Error: {error}", err=True)
         sys.exit(Exit.DIVERGED)
-
-
-@main.command()
-@click.argument("job")
-@overrides_argument
-@click.option("--accelerator", required=True, metavar="TYPE", help="Such as v3-128 or h100-8.")
-@click.option("--slices", default=1, help="The number of slices (multislice).")
-@click.option(
-    "--mfu",
-    type=click.FloatRange(0, 1, min_open=True),
-    default=0.4,
-    help="The model FLOPs utilisation assumed for time and cost.",
-)
-@json_option
-def check(
-    job: str, overrides: tuple[str, ...], accelerator: str, slices: int, mfu: float, as_json: bool
-) -> None:
-    """Compile JOB ahead of time, without the hardware. Exits with 1 if it does not fit."""
-    from trainer.check.target import find_target
-    from trainer.config import hardware
-    from trainer.config.job import load_job
-    from trainer.parallel.search import choose_layout
-    from trainer.training.resolve import resolve_architecture
-
-    pod = hardware.accelerator(accelerator, slices)
-    config = resolve_architecture(load_job(job, overrides))
-    layout = choose_layout(config, pod)
-    target = find_target(pod)
-
-    from trainer.check import display, fit
-
-    facts = fit.check(config, layout, target, mfu)
-    click.echo(json.dumps(facts) if as_json else display.render(facts))
-    sys.exit(0 if facts["fits"] else 1)
 
 
 @main.command()
@@ -160,4 +126,6 @@ def report(runs: tuple[str, ...], output: str | None, dollars_per_hour: float | 
 
 
 for command in (data_commands.tokenizer, data_commands.prepare, *inference_commands.COMMANDS):
+    main.add_command(command)
+for command in performance.COMMANDS:
     main.add_command(command)

@@ -27,7 +27,7 @@ from trainer.config.overrides import collect_overrides
 from trainer.config.schema import Section, validate
 from trainer.errors import UserError, suggestion
 
-Remat = Literal["none", "dots", "attention", "full"]
+Remat = Literal["none", "dots", "attention", "attention_output", "full"]
 
 
 def _size_or_rest(size: int) -> int:

@@ -21,7 +21,13 @@ BlockOutput = jax.Array | tuple[jax.Array, dict[str, jax.Array]]
 _BLOCK_INPUT = "block_input"
 # What each `remat` keeps besides a block's input. A pipeline takes `none` as `dots`.
 _DOTS = (QKV, ATTENDED, MATMUL)
-_KEPT = {"none": _DOTS, "dots": _DOTS, "attention": (QKV, ATTENDED), "full": ()}
+_KEPT = {
+    "none": _DOTS,
+    "dots": _DOTS,
+    "attention": (QKV, ATTENDED),
+    "attention_output": (ATTENDED,),
+    "full": (),
+}
 
 
 def stack(make_block: Callable[[nnx.Rngs], Block], count: int, rngs: nnx.Rngs) -> Block:

@@ -43,9 +43,11 @@ def plan_attention(job: Job, accelerator: Accelerator) -> AttentionPlan:
 
     # Splash does not compile in bfloat16 for v2 and v3, nor in float16 at all.
     in_float32 = accelerator.generation in ("v2", "v3") or job.compute_dtype != "bfloat16"
-    # A tile must fit the core's own memory (VMEM), of which v6e has the most.
+    # A tile must fit the core's own memory (VMEM). None is larger than in MaxText's published runs.
     if in_float32:
         return AttentionPlan("splash_float32", job.attention_tile or (256 if head > 128 else 512))
+    if accelerator.generation == "v5p" and head <= 128 and job.sequence_length >= 4096:
+        return AttentionPlan("splash", job.attention_tile or 1024)
     if accelerator.generation != "v6e" or head > 128:
         return AttentionPlan("splash", job.attention_tile or 512)
     # Under a causal mask, a tile on the diagonal is half wasted, so it stays a part of the length.

@@ -10,9 +10,8 @@ from trainer.config.hardware import Accelerator
 from trainer.config.job import Job, Remat
 from trainer.errors import UserError
 from trainer.parallel.layout import AXES, Layout
+from trainer.parallel.memory import OFFLOAD_ROOM
 
-# Where MaxText's tuned configurations offload. Elsewhere a job has to ask for it.
-_OFFLOADING_GENERATIONS = ("v5p", "v6e")
 _LONG_SEQUENCE = 4096
 
 
@@ -73,7 +72,7 @@ def _checkpointing(job: Job, accelerator: Accelerator, mesh: Layout) -> list[tup
         if not offloaded:
             raise UserError("offload_activations needs activation checkpointing. Set remat=null.")
         return offloaded
-    may_offload = accelerator.generation in _OFFLOADING_GENERATIONS and mesh.size("stage") == 1
+    may_offload = accelerator.generation in OFFLOAD_ROOM and mesh.size("stage") == 1
     automatic = offloaded if may_offload and job.offload_activations is None else []
     return [(remat, False) for remat in remats] + automatic
 
@@ -125,8 +124,9 @@ def _mesh_shapes(job: Job, all_devices: int, groups: int) -> Iterator[dict[str, 
         fixes = [
             f"mesh.{axis}={devices // (fixed // given.get(axis, 1))}"
             for axis in AXES[1:]
-            if axis != "context" or axis in given
-            if axis not in rest and devices % (fixed // given.get(axis, 1)) == 0
+            if (axis != "context" or axis in given)
+            and axis not in rest
+            and devices % (fixed // given.get(axis, 1)) == 0
         ]
         raise UserError(
             f"{stated} takes {fixed} devices, but there are {there}. "

@@ -61,8 +61,8 @@ class Layout:
         return self.size(axis) // self.dcn.get(axis, 1)
 
     def overrides(self) -> dict[str, object]:
-        """The job keys that select this layout, whatever the job's own are."""
-        mesh = {f"mesh.{axis}": self.within_group(axis) for axis in AXES}
+        """The job keys that select this layout among those of its job."""
+        mesh = {f"mesh.{axis}": n for axis in AXES if (n := self.within_group(axis)) > 1}
         return mesh | {
             "microbatch": self.microbatch,
             "remat": self.remat,
@@ -76,4 +76,5 @@ class Layout:
             f"{' x '.join(axes) or 'one device'}, batch {self.batch}, "
             f"microbatch {self.microbatch}, remat {self.remat}"
             + (", offloaded" if self.offload_activations else "")
+            + (", ZeRO-1" if self.shard_optimizer else "")
         )

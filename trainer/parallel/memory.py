@@ -3,16 +3,27 @@
 `trainer check` gives the compiler's own figure.
 """
 
+import math
+
 from trainer.config.hardware import GIB, Accelerator
 from trainer.config.job import Job
 from trainer.parallel.attention_plan import plan_attention
 from trainer.parallel.layout import Layout
 
 LOGITS_PER_CHUNK = 2**27
-MOST_OFFLOADED = 64 * GIB  # per device. A v5p's host has 112 GB for each, and a v6e's has 180.
+# The activations that the automatic layout may put on the host, per device: what MaxText's
+# published runs put there. A v5p's host has 112 GB for each chip, and a v6e's has 180.
+OFFLOAD_ROOM = {"v5p": 72 * GIB, "v6e": 120 * GIB}
+_LANES = 128
 
 _ALL = ("qkv", "attended", "out", "up", "down")
-_KEPT = {"none": _ALL, "dots": _ALL, "attention": ("qkv", "attended"), "full": ()}
+_KEPT = {
+    "none": _ALL,
+    "dots": _ALL,
+    "attention": ("qkv", "attended"),
+    "attention_output": ("attended",),
+    "full": (),
+}
 
 
 def tokens_per_loss_chunk(rows: int, width: int) -> int:
@@ -60,34 +71,45 @@ def state_bytes(job: Job, layout: Layout) -> float:
 
 
 def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float:
-    model, item, widths = job.model, _item(job), block_widths(job)
+    model, item = job.model, _item(job)
     stage, context, tensor = map(layout.size, ("stage", "context", "tensor"))
-    parameters = model.matrix_parameters / (tensor * stage)
     tokens = layout.microbatch * job.tokens_per_sequence / context
-
-    stream = model.width / (tensor if job.mesh.shard_sequence else 1)
-    attention, mlp = (widths["qkv"] + widths["attended"]) / tensor, widths["up"] / tensor
-    plan = plan_attention(job, accelerator)
-    fused = plan.kernel != "plain" and model.spec.fused_attention
-    scores = 0 if fused else 3 * model.heads * job.sequence_length / tensor
-    kept = {
-        "full": stream,
-        "attention": stream + 1.5 * attention,
-        "dots": 2 * stream + 1.5 * attention + mlp,
-        "none": 10 * stream + 2.5 * attention + 6 * mlp + scores,
-    }
+    kept, working = _block_elements(job, layout, accelerator)
     in_flight = layout.microbatches + stage if stage > 1 else 1
     # Offloaded, one block's arrays are in use while the next one's arrive.
     layers = 2 if layout.offload_activations else model.layers / stage
-    activations = item * tokens * kept[layout.remat] * in_flight * layers
-    one_block = 2 * item * tokens * kept["none"]
+    activations = item * tokens * kept * in_flight * layers
 
     # The cast weights, and a second gradient while microbatches are summed.
     copies = _parameters_held(job, layout) * (item + (4 if layout.microbatches > 1 else 0))
-    gathered = 6 * item * parameters * stage / model.layers if layout.weight_shards > 1 else 0
+    # With FSDP: this layer's whole weights, their gradient, and the next layer's.
+    layer = item * model.matrix_parameters / (tensor * model.layers)
+    one_block = item * tokens * working + (3 * layer if layout.weight_shards > 1 else 0)
     rows = model.padded_vocab_size // tensor
     loss = 10 * rows * (min(tokens, tokens_per_loss_chunk(rows, model.width)) + model.width)
-    return state_bytes(job, layout) + activations + copies + max(one_block + gathered, loss)
+    return state_bytes(job, layout) + activations + copies + max(one_block, loss)
+
+
+def _block_elements(job: Job, layout: Layout, accelerator: Accelerator) -> tuple[float, float]:
+    """Per token: what a block keeps for its backward pass, and what that pass needs meanwhile."""
+    model, widths, tensor = job.model, block_widths(job), layout.size("tensor")
+    kernel = plan_attention(job, accelerator).kernel if model.spec.fused_attention else "plain"
+    attended = widths["attended"]
+    if kernel.startswith("splash"):  # its result is stored in whole lanes, and perhaps in float32
+        item = 4 if kernel == "splash_float32" else _item(job)
+        attended = model.heads * math.ceil(model.d_head / _LANES) * _LANES * item // _item(job)
+    stream = model.width / (tensor if job.mesh.shard_sequence else 1)
+    attention, up = (widths["qkv"] + attended) / tensor, widths["up"] / tensor
+    scores = 3 * model.heads * job.sequence_length / tensor if kernel == "plain" else 0
+    kept = {
+        "full": stream,
+        "attention_output": stream + attended / tensor,
+        "attention": stream + attention,
+        "dots": 2 * stream + attention + up,
+        "none": 10 * stream + 2.2 * attention + 6 * up + scores,
+    }
+    mlp = up + 2 * model.d_mlp / tensor
+    return kept[layout.remat], 4 * stream + 2 * model.width + 3 * attention + mlp + 2 * scores
 
 
 def _parameters_held(job: Job, layout: Layout) -> float:

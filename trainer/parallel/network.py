@@ -7,6 +7,7 @@ from trainer.config.hardware import Accelerator
 from trainer.parallel.layout import AXES, Layout
 
 _GPUS_PER_HOST = 8
+_HOP_SECONDS = 1e-6  # from a chip to its neighbour, however few the bytes
 
 
 class Network:
@@ -23,10 +24,11 @@ class Network:
             self._spans[axis] = _take(size, left)
             left = [side // span for side, span in zip(left, self._spans[axis], strict=True)]
 
-    def gather(self, payload: float, *axes: str) -> float:
-        """Seconds for an all-gather or a reduce-scatter, whose larger side has `payload` bytes."""
+    def gather(self, payload: float, *axes: str, count: float = 1) -> float:
+        """Seconds for `count` all-gathers or reduce-scatters, of `payload` whole bytes in all."""
         near, far = self._sizes(axes)
-        nearby = payload * (1 - 1 / near) / self._bandwidth(axes)
+        hops = sum(span - 1 for axis in axes for span in self._spans[axis])
+        nearby = payload * (1 - 1 / near) / self._bandwidth(axes) + count * hops * _HOP_SECONDS
         return nearby + self._over_dcn(payload / near * (1 - 1 / far))
 
     def all_to_all(self, payload: float, axis: str) -> float:

@@ -10,8 +10,10 @@ from trainer.parallel.candidates import candidates
 from trainer.parallel.layout import Layout
 
 _USABLE_MEMORY = 0.9
-# Offloading and context parallelism have more ways to be slow than the prediction knows of.
+_WORTH_TRYING = 1.1  # of the memory, since the estimate errs on the high side
+# Offloading, context parallelism and thin shards can be slow in ways that the prediction misses.
 _GAIN_NEEDED = 1.03
+_THINNEST_SHARD = 16  # columns of a weight, as in MaxText's published runs
 
 
 def choose_layout(job: Job, accelerator: Accelerator) -> Layout:
@@ -19,19 +21,39 @@ def choose_layout(job: Job, accelerator: Accelerator) -> Layout:
     return rank_layouts(job, accelerator)[0]
 
 
-def rank_layouts(job: Job, accelerator: Accelerator) -> list[Layout]:
+def rank_layouts(job: Job, accelerator: Accelerator, share: float = _USABLE_MEMORY) -> list[Layout]:
+    """Fastest first, of those within this share of a device's memory. Then smallest first."""
     _require_useful_precision(job, accelerator)
-    budget = (accelerator.memory or math.inf) * _USABLE_MEMORY
+    budget = (accelerator.memory or math.inf) * share
+    room = memory.OFFLOAD_ROOM.get(accelerator.generation, math.inf)
     predictor = step_time.Predictor(job, accelerator)
 
     def rank(layout: Layout) -> tuple[float, ...]:
         needed = memory.estimated_bytes(job, layout, accelerator)
-        host_is_full = memory.offloaded_bytes(job, layout) > memory.MOST_OFFLOADED
+        host_is_full = memory.offloaded_bytes(job, layout) > room
         extras = layout.offload_activations + (layout.size("context") > 1)
+        extras += job.model.width < _THINNEST_SHARD * layout.weight_shards
         seconds = predictor.predict(layout).seconds * _GAIN_NEEDED**extras
         return host_is_full, max(needed, budget), seconds, needed
 
     return sorted(candidates(job, accelerator), key=rank)
+
+
+def shortlist(job: Job, accelerator: Accelerator, count: int) -> list[Layout]:
+    """Layouts worth timing: the automatic one, one that may just fit, and different others."""
+    ranked = rank_layouts(job, accelerator)
+    chosen = dict.fromkeys([ranked[0], rank_layouts(job, accelerator, _WORTH_TRYING)[0]])
+    kinds: dict[object, Layout] = {}
+    for layout in ranked:
+        kinds.setdefault((layout.shape, layout.remat, layout.offload_activations), layout)
+    return list(dict.fromkeys([*chosen, *kinds.values(), *ranked]))[:count]
+
+
+def smaller_layout(job: Job, accelerator: Accelerator, failed: Layout) -> Layout | None:
+    """The best of those that need clearly less memory than one that the compiler could not fit."""
+    bound = 0.85 * memory.estimated_bytes(job, failed, accelerator)
+    ranked = rank_layouts(job, accelerator)
+    return next((x for x in ranked if memory.estimated_bytes(job, x, accelerator) < bound), None)
 
 
 def require_plausible_fit(job: Job, accelerator: Accelerator) -> None:

@@ -19,6 +19,7 @@ from trainer.parallel.network import Network
 _UNKNOWN_FLOPS = 1e14  # for hardware that is not in the table, where only the ranking matters
 _OPTIMIZER_BYTES = 36  # read and written for each parameter, with the gradient's norm
 _SCORE_BYTES = 4  # read or written for each score and matmul, when attention is not fused
+_MATRICES_PER_LAYER = 6
 _GPU_TILE = 128
 _GPU_ATTENTION_RATE = 0.5  # of the peak, about what FlashAttention's authors report
 
@@ -31,7 +32,7 @@ class Constants(NamedTuple):
     link_rate: float  # of a link's speed
 
 
-FITTED = Constants(0.89, 1.0, 3.84, 17.42, 1.0)
+FITTED = Constants(0.89, 1.0, 3.77, 17.51, 1.0)
 
 
 class StepTime(NamedTuple):
@@ -144,7 +145,8 @@ class Predictor:
         network, stages = self._networks[layout.shape], layout.size("stage")
 
         weights = self._item * job.model.matrix_parameters / layout.size("tensor", "stage")
-        each_way = layout.microbatches * network.gather(weights, *WEIGHT_SHARD_AXES)
+        matrices = _MATRICES_PER_LAYER * job.model.layers / stages
+        each_way = layout.microbatches * network.gather(weights, *WEIGHT_SHARD_AXES, count=matrices)
         # Each layer's weights arrive during the layer before. The gradients' sum is waited for.
         exposed = each_way + max(0, 2 * each_way - busy * self.constants.link_rate)
         # Gradients that were summed over microbatches, and updated shards, travel in float32.

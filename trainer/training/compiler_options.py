@@ -21,14 +21,16 @@ _FUSED_COLLECTIVES: Options = {
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
     "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
 }
-# TPU7x needs none: its compiler hands collectives to the SparseCores by default.
+# How much of a core's own memory one operation may use, in KiB. Larger tiles read HBM less often.
+_VMEM = "xla_tpu_scoped_vmem_limit_kib"
 _BY_GENERATION: dict[str, Options] = {
     "v2": _ASYNC_GATHERS,
     "v3": _ASYNC_GATHERS,
     "v4": _ASYNC_GATHERS,
     "v5litepod": {**_OVERLAP, **_FUSED_COLLECTIVES},
-    "v5p": _OVERLAP,
-    "v6e": _OVERLAP,
+    "v5p": {**_OVERLAP, _VMEM: 65472},
+    "v6e": {**_OVERLAP, _VMEM: 98304},
+    "tpu7x": {_VMEM: 65536},  # its compiler hands collectives to the SparseCores by default
 }
 _BETWEEN_SLICES: Options = {
     "xla_tpu_enable_data_parallel_all_reduce_opt": "true",

@@ -26,11 +26,12 @@ from trainer.hf.source import open_source
 from trainer.hf.weights import agreed_source, weight_reader
 from trainer.io import storage
 from trainer.parallel.mesh import describe_devices
-from trainer.parallel.search import choose_layout
+from trainer.parallel.search import choose_layout, gains_nothing, smaller_layout
 from trainer.tracking import Tracker
 from trainer.tracking.group import TrackerGroup, built_in_trackers
 from trainer.training import changes, compilation, feed, identity
 from trainer.training.checkpointer import Checkpointer
+from trainer.training.compiler_options import is_out_of_hbm
 from trainer.training.loop import Compiled, Loop, NotFinite
 from trainer.training.profiling import Profiler
 from trainer.training.reporter import Reporter
@@ -97,13 +98,10 @@ class TrainingSession:
             self.cluster.say(f"Warning: {jump}")
         self.cluster.from_leader("start", lambda: self._describe(program, tokenizer, data, stored))
 
-        self.cluster.say(
-            f"{program.architecture.parameters:,} parameters on {program.accelerator.name}: "
-            f"{program.layout.describe()}, {program.context.attention.kernel} attention."
-        )
-        self.watchdog.expect("compilation")
+        if reason := gains_nothing(job, program.accelerator):
+            self.cluster.say(f"Warning: {reason}")
         validates = bool(job.eval.every) and data.validation is not None
-        compiled = compilation.compile_all(program, validates)
+        program, compiled = self._compile(program, validates)
         self.cluster.gather("start")
         start, resumed = self._restore(program, compiled, start)
         self.cluster.from_leader("start", lambda: self.store.clear_after(start))
@@ -189,6 +187,23 @@ class TrainingSession:
             origin = program.job.init_from
             settings = open_source(origin).generation_settings() if origin else GenerationSettings()
             settings.save(self.run)
+
+    def _compile(self, program: Program, validates: bool) -> tuple[Program, Compiled]:
+        """The layout came from an estimate of memory. If the compiler disagrees, take a smaller."""
+        job, layout, accelerator = program.job, program.layout, program.accelerator
+        self.cluster.say(
+            f"{program.architecture.parameters:,} parameters on {accelerator.name}: "
+            f"{layout.describe()}, {program.context.attention.kernel} attention."
+        )
+        self.watchdog.expect("compilation")
+        try:
+            return program, compilation.compile_all(program, validates)
+        except jax.errors.JaxRuntimeError as error:
+            smaller = smaller_layout(job.replace({"batch": layout.batch}), accelerator, layout)
+            if not (smaller and is_out_of_hbm(str(error))):
+                raise
+        self.cluster.say("That does not fit in memory, so a smaller layout follows.")
+        return self._compile(Program(job, smaller, accelerator, jax.devices()), validates)
 
     def _restore(
         self, program: Program, compiled: Compiled, start: int
