@@ -302,8 +302,8 @@ def _encode(conversion: Conversion, batch: RecordBatch) -> Encoded:
     tokenizer, dtype = conversion.tokenizer, store.token_type(conversion.vocab_size)
     texts = [field for record in batch.records for field in record if isinstance(field, str)]
     encoded = iter(tokenizer.encode_batch(texts))
-    start, end = np.array(tokenizer.start_ids, dtype), np.array([tokenizer.eos_id], dtype)
-    parts, sizes = [np.empty(0, dtype)], []
+    start, end = np.array(tokenizer.start_ids, np.int32), np.array([tokenizer.eos_id], np.int32)
+    parts, sizes = [], []
     for record in batch.records:
         fields = [next(encoded) if isinstance(field, str) else field for field in record]
         if conversion.joins_pairs and isinstance(record[0], str) and isinstance(record[1], str):
@@ -317,4 +317,6 @@ def _encode(conversion: Conversion, batch: RecordBatch) -> Encoded:
         else:
             parts += fields
             sizes += map(len, fields)
-    return batch, np.concatenate(parts, dtype=dtype, casting="unsafe"), np.array(sizes, "<i4")
+    # np.concatenate would give up the GIL for each part, and wait for the reader to hand it back.
+    joined = b"".join([np.ascontiguousarray(part, np.int32).data for part in parts])
+    return batch, np.frombuffer(joined, np.int32).astype(dtype), np.array(sizes, "<i4")

@@ -6,7 +6,7 @@ from typing import Any
 import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from trainer.data.fast_bpe import byte_characters
+from trainer.data.fast_bpe.translation import byte_characters
 from trainer.io.protos import message_class
 
 Config = dict[str, Any]

@@ -8,14 +8,15 @@ import json
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import sentencepiece
 import tokenizers
 
-from trainer.data import fast_bpe
+from trainer.data.fast_bpe.encoder import Encoder
+from trainer.data.fast_bpe.translation import translate
 from trainer.data.tokenizers import formats
 from trainer.data.tokenizers.formats import CONFIG, Config
 from trainer.errors import UserError
@@ -234,13 +235,14 @@ class HuggingFace(Tokenizer):
         with self._lock:
             fast = self._fast
         if fast:
-            return [fast(text) for text in texts]
+            return fast.encode_batch(texts)
         batch = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in batch]
 
     @functools.cached_property
-    def _fast(self) -> Callable[[str], np.ndarray] | None:
-        return fast_bpe.encoder(self._backend, self._spec)
+    def _fast(self) -> Encoder | None:
+        translation = translate(self._spec, self._backend.encode_special_tokens)
+        return Encoder(self._backend, translation) if translation else None
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode(self._known(ids))

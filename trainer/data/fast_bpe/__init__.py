@@ -1,0 +1,1 @@
+"""Byte-level BPE on gigatoken, which is many times faster, wherever it gives the same ids."""
