@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -11,14 +10,9 @@ from hypothesis import strategies as st
 
 from tests.corpora import AWKWARD, run_prepare, seeded, sentences, stored, write_jsonl
 from trainer.cli import data
-from trainer.data import fast_bpe
 from trainer.data.tokenizer_training import sample_passages
 from trainer.data.tokenizers import load_tokenizer
 from trainer.errors import UserError
-
-tricky = st.lists(
-    st.sampled_from([*" \n\t\xa0'stdl1.", "the", "<|endoftext|>"]) | st.text(max_size=3)
-)
 
 
 def train(folder, *flags, size=400):
@@ -46,12 +40,6 @@ def byte_level(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def quick(byte_level):
-    reference = tokenizers.Tokenizer.from_file(str(byte_level / "tokenizer.json"))
-    return fast_bpe.encoder(reference, json.loads(reference.to_str())), reference
-
-
 @seeded
 @given(
     text=st.sampled_from(AWKWARD) | st.text(st.characters(codec="utf-8", exclude_characters="▁"))
@@ -62,39 +50,6 @@ def test_our_own_tokenizers_are_lossless(trained, text):
         assert tokenizer.encode_batch([text])[0].tolist() == ids
         assert tokenizer.decode([*ids, tokenizer.eos_id, tokenizer.vocab_size]) == text
         assert tokenizer.unknown_id not in ids
-
-
-@seeded
-@given(parts=st.lists(tricky, max_size=20))
-def test_the_quick_encoder_equals_the_reference(quick, parts):
-    encode, reference = quick
-    for text in [*map("".join, parts), *AWKWARD]:
-        assert encode(text).tolist() == reference.encode(text).ids
-
-
-def test_the_quick_encoder_survives_a_huge_run_of_spaces(quick):
-    encode, reference = quick
-    text = "a" + " " * 1_100_000 + "b"
-    assert encode(text).tolist() == reference.encode(text).ids
-
-
-def test_the_quick_encoder_steps_aside_when_in_doubt(byte_level):
-    def encoder(change):
-        spec = json.loads((byte_level / "tokenizer.json").read_text(encoding="utf-8"))
-        change(spec)
-        return fast_bpe.encoder(tokenizers.Tokenizer.from_str(json.dumps(spec)), spec)
-
-    def add_unreachable_piece(spec):  # "xyz" becomes "xy" and "z", which no merge joins
-        for left, right in ("xy", "yz", ("x", "yz")):
-            spec["model"]["merges"].append([left, right])
-            spec["model"]["vocab"][left + right] = len(spec["model"]["vocab"])
-
-    assert encoder(lambda spec: None)
-    assert not encoder(add_unreachable_piece)
-    assert not encoder(lambda spec: spec["model"]["merges"].reverse())
-    assert not encoder(lambda spec: spec.update(normalizer={"type": "NFC"}))
-    assert not encoder(lambda spec: spec["pre_tokenizer"].update(add_prefix_space=True))
-    assert not encoder(lambda spec: spec["added_tokens"][0].update(lstrip=True))
 
 
 def test_one_tokenizer_in_any_form_has_one_fingerprint(byte_level, trained):
@@ -204,17 +159,6 @@ def test_published_tokenizers_equal_transformers(tmp_path, repository, bare_file
         assert dict(saved(AWKWARD)) == dict(reference(AWKWARD))
         for role in ("eos", "pad", "sep", "cls", "mask"):
             assert getattr(saved, f"{role}_token_id") == getattr(reference, f"{role}_token_id")
-
-
-@pytest.mark.slow
-def test_the_quick_encoder_equals_gpt2_on_every_character():
-    ours = load_tokenizer("openai-community/gpt2")
-    codes = [*range(0xD800), *range(0xE000, 0x33500), *range(0x33500, 0x110000, 997)]
-    texts = [
-        "".join(f"{chr(c)}'s" for c in codes[at : at + 999]) for at in range(0, len(codes), 999)
-    ]
-    assert ours._fast
-    assert [ids.tolist() for ids in ours.encode_batch(texts)] == list(map(ours.encode, texts))
 
 
 @pytest.mark.slow
