@@ -11,7 +11,7 @@ from tests.compilers import CLEAN
 from tests.matrices import sampled
 from tests.processes import ROOT, started, trainer
 from tests.runtimes import python_for
-from trainer.check.display import render
+from trainer.check.display import compare, render
 
 # Billions of parameters, devices, batch, and the mesh's replica, tensor and stage.
 SERIES = {
@@ -40,7 +40,7 @@ def test_the_scaling_series_fits_its_gpus(size):
     billions, devices, batch, replica, tensor, stage = SERIES[size]
     facts = check(f"pax-{size}", f"a100-{devices}")
     assert facts["parameters"] / 1e9 == pytest.approx(billions, abs=0.06)
-    assert facts["mesh"] == {"replica": replica, "fsdp": 1, "tensor": tensor, "stage": stage}
+    assert facts["mesh"] == dict(replica=replica, fsdp=1, context=1, tensor=tensor, stage=stage)
     assert facts["batch"] == batch
     assert facts["estimated"] and facts["fits"] and facts["bytes_per_device"] < 80e9
     shard = 4 * facts["parameters"] / (tensor * stage)
@@ -63,6 +63,31 @@ def test_a_job_that_does_not_fit_gets_settings_that_do():
     proposal = refusal.partition("It fits with: ")[2].split()
     assert proposal
     assert check(*words[1:2], "h100-8", *words[2:4], *proposal)["fits"]
+
+
+@pytest.mark.long
+def test_time_and_cost_are_predicted_unless_an_mfu_is_given():
+    small = "model.layers=1", "eval.every=0"
+    predicted, assumed = (check("tiny", "v5e-4", *small, *mfu) for mfu in ([], ["--mfu=0.5"]))
+    at_peak = predicted["model_flops"] / (4 * 197e12)
+    assert assumed["step_seconds"] == pytest.approx(at_peak / 0.5)
+    assert predicted["step_seconds"] == assumed["predicted_step_seconds"] > at_peak
+    assert predicted["step_seconds"] == pytest.approx(sum(predicted["predicted_parts"].values()))
+    assert predicted["mfu"] == pytest.approx(at_peak / predicted["step_seconds"])
+    assert predicted["dollars"] / assumed["dollars"] == pytest.approx(0.5 / predicted["mfu"])
+    assert "predicted run" in render(predicted) and "at 50% MFU" in render(assumed)
+
+
+@pytest.mark.long
+def test_several_accelerators_are_compared_and_an_unsuitable_one_stops_no_other():
+    pods = (f"--accelerator={name}" for name in ("v3-8", "v5e-4", "v6e-4"))
+    done = trainer("check", "tiny", "model.layers=1", "precision=int8", *pods, "--json")
+    v3, v5e, v6e = results = json.loads(done.stdout)["accelerators"]
+    assert not v3["fits"] and v5e["fits"] and v6e["step_seconds"] < v5e["step_seconds"]
+    lines = compare(results).splitlines()
+    assert [line.split()[0] for line in lines[:3]] == ["accelerator", "v5litepod-4", "v6e-4"]
+    assert "Times and costs are predictions." in lines
+    assert any(line.startswith("v3-8") and "no faster than bfloat16" in line for line in lines)
 
 
 @pytest.mark.slow

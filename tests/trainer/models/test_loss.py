@@ -8,9 +8,12 @@ from tests.programs import build, random_weights
 from trainer.parallel import memory
 
 
-@pytest.mark.parametrize(("devices", "mesh"), [(1, []), (8, ["replica=2", "fsdp=2", "tensor=2"])])
+@pytest.mark.parametrize(
+    ("devices", "mesh"),
+    [(1, []), (8, ["replica=2", "fsdp=2", "tensor=2"]), (4, ["fsdp=2", "context=2"])],
+)
 def test_log_probs_and_their_gradients_equal_pytorchs(devices, mesh, monkeypatch):
-    monkeypatch.setattr(memory, "LOGITS_PER_CHUNK", 512)  # several chunks, the last one padded
+    monkeypatch.setattr(memory, "tokens_per_loss_chunk", lambda *_: 4)  # the last chunk is padded
     program = build("model.family=gptj", *(f"mesh.{axis}" for axis in mesh), devices=devices)
     random = np.random.default_rng(0)
     shapes = (4, 13, 32), (256, 32), (256,)

@@ -25,13 +25,17 @@ def result(devices, settings):
 @pytest.mark.parametrize(
     ("devices", "settings"),
     [
-        *sampled((2, f"mesh.{axis}=2") for axis in ("replica", "fsdp", "tensor")),
+        *sampled((2, f"mesh.{axis}=2") for axis in ("replica", "fsdp", "context", "tensor")),
         (2, "mesh.tensor=2 mesh.shard_sequence=false remat=dots"),
         (4, "mesh.stage=4 microbatch=2"),
         (2, "mesh.stage=2 mesh.rounds=2 microbatch=4"),
         (8, "mesh.replica=2 mesh.fsdp=2 mesh.tensor=2 microbatch=2 remat=full"),
         (8, "mesh.stage=2 mesh.fsdp=2 mesh.tensor=2 microbatch=2 mesh.rounds=2 remat=full"),
         (8, "mesh.dcn.stage=2 mesh.replica=2 mesh.tensor=2 microbatch=4 scan_layers=false"),
+        (8, "mesh.fsdp=2 mesh.context=2 mesh.tensor=2 microbatch=4 remat=attention"),
+        (8, "mesh.stage=2 mesh.replica=2 mesh.context=2 microbatch=2 remat=attention_output"),
+        *sampled([(4, "mesh.dcn.context=2 mesh.context=2 mesh.shard_sequence=false")]),
+        (2, "mesh.fsdp=2 remat=attention offload_activations=true"),
         (1, "microbatch=4 scan_layers=false remat=full"),
     ],
 )

@@ -6,20 +6,33 @@ import pytest
 
 from tests.programs import build
 from trainer.models.kernels import Mask, attend
+from trainer.parallel.attention_plan import AttentionPlan
 
 
 @pytest.mark.parametrize("kernel", ["splash", "cudnn"])
-@pytest.mark.parametrize(("causal", "packed"), [(True, False), (False, True)])
-def test_results_and_gradients_match(kernel, causal, packed):
+@pytest.mark.parametrize(
+    ("causal", "packed", "axis"),
+    [(True, False, "fsdp"), (False, True, "fsdp"), (True, True, "context")],
+)
+def test_results_and_gradients_match(kernel, causal, packed, axis):
+    assert_matches_plain(kernel, 128, causal, packed, f"mesh.{axis}=2", "mesh.tensor=2")
+
+
+def test_splash_with_several_tiles_and_the_fused_backward_pass():
+    plan = AttentionPlan("splash", 128, fuses_backward=True)
+    assert_matches_plain(plan, 256, True, True, "mesh.context=4")
+
+
+def assert_matches_plain(kernel, length, causal, packed, *mesh):
     random = np.random.default_rng(0)
     query, key, value, direction = (
-        random.standard_normal((2, 128, heads, 16), np.float32) for heads in (4, 2, 2, 4)
+        random.standard_normal((2, length, heads, 16), np.float32) for heads in (4, 2, 2, 4)
     )
-    segments = np.sort(random.integers(0, 3, (2, 128), np.int32))
+    segments = np.sort(random.integers(0, 3, (2, length), np.int32))
     mask = Mask(causal, (segments, segments) if packed else None)
 
     def result_and_gradients(kernel):
-        context = build("mesh.fsdp=2", "mesh.tensor=2", devices=4, kernel=kernel).context
+        context = build(*mesh, devices=4, kernel=kernel).context
 
         @jax.jit
         def both(*operands):

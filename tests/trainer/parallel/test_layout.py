@@ -9,7 +9,8 @@ from trainer.config.hardware import accelerator
 from trainer.config.job import load_job
 from trainer.errors import UserError
 from trainer.parallel import mesh
-from trainer.parallel.search import choose_layout, require_plausible_fit
+from trainer.parallel.layout import AXES
+from trainer.parallel.search import choose_layout, require_plausible_fit, shortlist
 
 # recipe: devices, batch, replica, tensor, stages, microbatch
 PAX = {
@@ -32,8 +33,8 @@ def layout(recipe, name, settings="", slices=1):
 def test_the_scaling_series_has_its_published_meshes(recipe):
     devices, batch, replica, tensor, stages, microbatch = PAX[recipe]
     chosen = layout(recipe, f"a100-{devices}")
-    assert (chosen.batch, chosen.shape) == (batch, (stages, replica, 1, tensor))
-    assert chosen.dcn == {"stage": stages, "replica": 1, "fsdp": 1, "tensor": 1}
+    assert (chosen.batch, chosen.shape) == (batch, (stages, replica, 1, 1, tensor))
+    assert chosen.dcn == dict.fromkeys(AXES, 1) | {"stage": stages}
     assert microbatch in (None, chosen.microbatch)
 
 
@@ -54,6 +55,11 @@ def test_the_scaling_series_has_its_published_meshes(recipe):
         ("mesh.fsdp=-1 microbatch=5", "Use batch=480 or 640, or microbatch=4 or 8."),
         ("mesh.fsdp=-1 mesh.replica=-1", "Only one mesh axis may be -1"),
         ("mesh.fsdp=-1 mesh.stage=4 mesh.rounds=4", "a stage's 6 layers. Use mesh.rounds=3 or 6."),
+        ("mesh.context=32", "mesh.context=32 does not divide model.heads / mesh.tensor=16."),
+        ("mesh.context=4 mesh.fsdp=8 sequence_length=1022", "Use mesh.context=2."),
+        ("mesh.stage=2 mesh.fsdp=-1 offload_activations=true", "A pipeline cannot offload"),
+        ("remat=none offload_activations=true", "needs activation checkpointing"),
+        ("precision=int8", "v3-32 multiplies int8 no faster than bfloat16"),
         ("mesh.dcn.replica=3", "Make them multiply to 2 or 4."),
         ("batch=3", "No mesh of 32 devices suits this job."),
         ("samples=100", "less than one batch of 512 sequences"),
@@ -71,8 +77,33 @@ def test_memory_is_paid_for_only_when_it_is_short():
     assert tight.size("fsdp", "tensor") >= 32
 
 
+def test_a_sequence_is_split_only_if_it_does_not_fit():
+    assert layout("llama-8b", "v5p-128").size("context") == 1
+    long = layout("llama-8b", "v5p-128", "sequence_length=131072 batch=4")
+    assert long.size("context") > 1
+
+
+def test_tensor_parallelism_is_left_to_models_that_need_it():
+    assert layout("llama-8b", "v6e-256", "sequence_length=8192 batch=1024").size("tensor") == 1
+
+
+@pytest.mark.parametrize(("pod", "precision"), [("v6e-8", "int8"), ("v3-8", "fp8")])
+def test_8_bits_are_accepted_where_they_gain_or_the_first_release_took_them(pod, precision):
+    assert layout("gpt2-124m", pod, f"precision={precision}").devices == 8
+
+
+@pytest.mark.parametrize(("pod", "slices"), [("v3-32", 1), ("v6e-16", 2), ("h100-8", 1)])
+def test_the_overrides_of_a_shortlisted_layout_select_it(pod, slices):
+    job, pod = load_job("pax-1b", ["mesh=null", "remat=null"]), accelerator(pod, slices)
+    layouts = shortlist(job, pod, 6)
+    assert len({each.describe() for each in layouts}) == 6
+    assert layouts[0] == choose_layout(job, pod)
+    for each in layouts:
+        assert choose_layout(job.replace(each.overrides()), pod) == each
+
+
 def test_slices_become_replicas():
-    assert layout("gpt2-345m", "v6e-16", "mesh.fsdp=-1", slices=2).shape == (1, 2, 16, 1)
+    assert layout("gpt2-345m", "v6e-16", "mesh.fsdp=-1", slices=2).shape == (1, 2, 16, 1, 1)
 
 
 def test_a_model_that_plainly_cannot_fit_is_refused():

@@ -56,7 +56,7 @@ def test_float16_skips_steps_until_its_scale_fits(monkeypatch):
 def test_the_loss_in_uneven_chunks_equals_the_loss_at_once(monkeypatch):
     whole = build(*SETTINGS, "batch=3", "sequence_length=7")
     expected, expected_log = train(whole, random_weights(whole), 1)
-    monkeypatch.setattr(memory, "LOGITS_PER_CHUNK", 6 * 256)
+    monkeypatch.setattr(memory, "tokens_per_loss_chunk", lambda *_: 6)
     chunked = build(*SETTINGS, "batch=3", "sequence_length=7")
     assert "6x256xf32" in chunked.lower_train_step().as_text()
     state, log = train(chunked, random_weights(chunked), 1)
