@@ -31,6 +31,7 @@ def source(tmp_path_factory):
         ("gptj", 2, "mesh.stage=2"),
         ("llama", 8, "mesh.replica=2 mesh.fsdp=2 mesh.tensor=2"),
         ("t5", 4, "mesh.fsdp=2 mesh.tensor=2"),
+        ("llama", 2, "mesh.context=2"),
     ],
 )
 def test_greedy_ids_of_a_ragged_batch_match_generate(kind, devices, mesh, tmp_path):

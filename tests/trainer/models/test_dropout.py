@@ -39,4 +39,4 @@ def test_no_shift_of_a_mask_resembles_it_or_another(rate):
 
 def test_the_masks_of_a_stored_run_never_change():
     mask = hash_mask(jax.random.key(7), (4, 8), 0.5)
-    assert np.packbits(mask).tolist() == MASKBYTES
+    assert np.packbits(mask).tolist() == [115, 17, 12, 208]

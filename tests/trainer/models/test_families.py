@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
+from tests.matrices import sampled
 from tests.programs import assert_trees_close, loss_and_gradients
 from tests.references import (
     SMALL,
@@ -20,12 +21,15 @@ from trainer.export.writer import hf_tensors
 from trainer.models.t5.modules import distance_buckets
 
 EVERY_AXIS = "mesh.stage=2 mesh.fsdp=2 mesh.tensor=2 microbatch=1"
+CONTEXT = "mesh.context=2 mesh.tensor=2"
 
 
 @pytest.mark.parametrize(
     ("kind", "devices", "settings"),
     [(kind, 1, "") for kind in ("gpt2", "t5")]
-    + [(kind, 8, EVERY_AXIS) for kind in ("gptj", "llama", "flan", "bert")],
+    + [(kind, 8, EVERY_AXIS) for kind in ("gptj", "llama", "flan", "bert")]
+    + [(kind, 4, CONTEXT) for kind in ("llama", "t5")]
+    + sampled((kind, 4, CONTEXT) for kind in ("gptj", "bert")),
 )
 def test_loss_and_gradients_match_transformers(kind, devices, settings, tmp_path):
     model = small_model(kind)
