@@ -1,6 +1,6 @@
 """The PyTorch side of benchmarks/training.py: one peer, one job, one line of JSON.
 
-    python benchmarks/peers.py compiled|transformers RUN
+    python benchmarks/peers.py compiled|transformers RUN STEPS
 
 It reads the job and the exact batches of RUN, a finished `trainer run`. Weights are float32 under
 bfloat16 autocast, with fused AdamW and clipping, and the loss is read as often as ours is logged.
@@ -52,8 +52,11 @@ class Gpt(nn.Module):
 
     def forward(self, batch):
         x = self.tokens(batch["tokens"]) + self.positions[: batch["tokens"].shape[1]]
-        logits = self.norm(self.blocks(x)) @ self.tokens.weight.T
-        return functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        return self.loss(self.blocks(x), batch["targets"])
+
+    def loss(self, x, targets):
+        logits = self.norm(x) @ self.tokens.weight.T
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 class Transformers(nn.Module):
@@ -95,17 +98,20 @@ class Transformers(nn.Module):
         ).loss
 
 
-def main(peer, folder):
+def main(peer, folder, steps):
     run, device = Run(folder), "cuda" if torch.cuda.is_available() else "cpu"
     job = run.job()
     dataset = feed.open_data(job, load_tokenizer(str(run.tokenizer_folder)), batch=job.batch).train
     with torch.device(device):
         model = (Gpt if peer == "compiled" else Transformers)(job.model).train()
     optimizer = torch.optim.AdamW(model.parameters(), job.optimizer.learning_rate, fused=True)
-    forward = torch.compile(model) if peer == "compiled" else model
+    if peer == "compiled":  # block by block, as torchtitan does, so that one compilation serves all
+        for block in model.blocks:
+            block.compile()
+        model.loss = torch.compile(model.loss)
 
     times = []
-    for step in range(1, job.steps + 1):
+    for step in range(1, int(steps) + 1):
         arrays = dataset.read((step - 1) * job.batch, job.batch)
         batch = {name: torch.tensor(array) for name, array in arrays.items()}
         batch = {
@@ -113,7 +119,7 @@ def main(peer, folder):
             for name, x in batch.items()
         }
         with torch.autocast(device, torch.bfloat16):
-            loss = forward(batch)
+            loss = model(batch)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
