@@ -1,4 +1,4 @@
-"""Does the automatic layout fit? Asks the TPU compiler, and prints the table of docs/scale.md.
+"""Does the automatic layout fit? Asks the TPU compiler, and prints a table.
 
 python benchmarks/fit_table.py [--models 345M,6B] [--pods v3-128,v6e-256]
 """
@@ -25,13 +25,13 @@ def row(model, pod):
         sys.exit(done.stderr)
     facts, seconds = json.loads(done.stdout), time.monotonic() - began
     print(f"{model} on {pod}: {seconds:.0f} s with {facts['compiler']}", file=sys.stderr)
-    mesh = " x ".join(str(facts["mesh"][axis]) for axis in ("replica", "fsdp", "tensor"))
+    mesh = " x ".join(f"{axis} {n}" for axis, n in facts["mesh"].items() if n > 1)
     return [
         model,
         pod,
-        mesh + (" *" if facts["shard_over_replicas"] else ""),
+        mesh + (", ZeRO-1" if facts["shard_over_replicas"] else ""),
         f"{facts['microbatches']} x {facts['microbatch']}",
-        facts["remat"],
+        facts["remat"] + (", offloaded" if facts["offload_activations"] else ""),
         f"{facts['bytes_per_device'] / 2**30:.1f} of {facts['device_bytes'] / 2**30:.0f}",
         f"{(facts['compiled_flops'] or 0) / facts['model_flops']:.2f}",
         f"{sum((facts['collective_bytes'] or {}).values()) / 2**30:.1f}",
@@ -44,9 +44,7 @@ def main():
     parser.add_argument("--models", default=",".join(MODELS))
     parser.add_argument("--pods", default=",".join(PODS))
     arguments = parser.parse_args()
-    columns = (
-        "Model|Pod|replica x fsdp x tensor|Microbatches|Remat|GiB per device|Matmuls|GiB sent|Fits"
-    )
+    columns = "Model|Pod|Mesh|Microbatches|Remat|GiB per device|Matmuls|GiB sent|Fits"
     print(f"| {columns.replace('|', ' | ')} |\n{'|---' * (columns.count('|') + 1)}|")
     for model in arguments.models.split(","):
         for pod in arguments.pods.split(","):

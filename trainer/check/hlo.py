@@ -132,7 +132,7 @@ class Module:
         return sum(flops for _, flops in self.matmuls())
 
     def estimated_cycles(self) -> int:
-        """The TPU compiler's own estimates, summed over a step. Kernels and collectives have none."""
+        """The TPU compiler's estimates, summed over a step. Kernels and collectives have none."""
         total = 0
         for _, op, runs in self._executed(self._entry, 1, False):
             cycles = int(op.attribute(r'"estimated_cycles":"(\d+)"') or 0)
