@@ -27,7 +27,7 @@ def test_each_token_is_accurate_however_small_beside_the_others():
     (product, d_x, d_kernel), exact = results(int8_matmul), results(jnp.matmul)
     assert not product[0, 0].any()
     errors = relative_error(product[:, 1:], exact[0][:, 1:], 2), relative_error(d_x, exact[1], 2)
-    assert all(1e-3 < error.min() and error.max() < 0.02 for error in errors)
+    assert all(error.min() > 1e-3 and error.max() < 0.02 for error in errors)
     assert relative_error(d_kernel, exact[2]) < 1e-6
 
 

@@ -15,7 +15,9 @@ def test_rows_and_their_gradients_equal_numpys(length, gathers, row_axis):
     ids = random.integers(0, 64, (4, length))
 
     def both(table):
-        found, back = jax.vjp(lambda t: look_up(t, jax.numpy.asarray(ids), row_axis, context), table)
+        found, back = jax.vjp(
+            lambda t: look_up(t, jax.numpy.asarray(ids), row_axis, context), table
+        )
         return found, *back(direction)
 
     found, gradient = jax.jit(both)(table)

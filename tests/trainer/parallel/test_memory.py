@@ -1,7 +1,5 @@
 """The estimate against figures recorded from the TPU compiler (libtpu 0.0.42.1)."""
 
-import pytest
-
 from trainer.config.hardware import GIB, accelerator
 from trainer.config.job import load_job
 from trainer.parallel.layout import DATA_AXES, Layout
