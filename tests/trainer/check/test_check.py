@@ -40,7 +40,13 @@ def test_the_scaling_series_fits_its_gpus(size):
     billions, devices, batch, replica, tensor, stage = SERIES[size]
     facts = check(f"pax-{size}", f"a100-{devices}")
     assert facts["parameters"] / 1e9 == pytest.approx(billions, abs=0.06)
-    assert facts["mesh"] == dict(replica=replica, fsdp=1, context=1, tensor=tensor, stage=stage)
+    assert facts["mesh"] == {
+        "replica": replica,
+        "fsdp": 1,
+        "context": 1,
+        "tensor": tensor,
+        "stage": stage,
+    }
     assert facts["batch"] == batch
     assert facts["estimated"] and facts["fits"] and facts["bytes_per_device"] < 80e9
     shard = 4 * facts["parameters"] / (tensor * stage)
