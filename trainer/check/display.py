@@ -50,7 +50,7 @@ def render(facts: dict[str, Any]) -> str:
 
 def compare(results: Sequence[dict[str, Any]]) -> str:
     rows = [["accelerator", "memory, GiB", "s per step", "MFU", "hours", "on demand", "layout"]]
-    notes = {}
+    notes: dict[str, None] = {}  # in order, and each once
     for facts in results:
         if not facts["fits"]:
             notes[f"{facts['accelerator']}: {facts.get('error') or _result(facts)}"] = None
