@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from tests.programs import build
-from trainer.models.kernels import Mask, attend
-from trainer.parallel.attention_plan import AttentionPlan
+from trainer.config.hardware import accelerator
+from trainer.config.job import load_job
+from trainer.models.kernels import Mask, _splash, attend
+from trainer.parallel.attention_plan import AttentionPlan, plan_attention
 
 
 @pytest.mark.parametrize("kernel", ["splash", "cudnn"])
@@ -73,3 +75,20 @@ def test_cudnn_at_odd_lengths_under_vmap_and_remat(causal, lengths):
 
     for ours, expected in zip(*map(result_and_gradients, ("cudnn", "plain")), strict=True):
         np.testing.assert_allclose(ours, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("pod", "length", "tile", "kernels"),
+    [("v3-8", 2048, 512, 3), ("v5p-8", 4096, 1024, 3), ("v6e-8", 8192, 2048, 2)],
+)
+def test_each_generations_splash_lowers_for_a_tpu(pod, length, tile, kernels):
+    """Pallas checks the tiles' shapes here. Only the TPU compiler knows whether they fit VMEM."""
+    sizes = f"sequence_length={length} model.width=256 model.heads=2 model.family=llama"
+    plan = plan_attention(load_job("tiny", sizes.split()), accelerator(pod))
+
+    def total(operands):
+        return _splash(operands, None, True, 1.0, plan, emulate=False).sum()
+
+    operands = (jax.ShapeDtypeStruct((1, length, 2, 128), "bfloat16"),) * 3
+    text = jax.jit(jax.grad(total)).trace(operands).lower(lowering_platforms=("tpu",)).as_text()
+    assert (plan.tile(length), text.count("@tpu_custom_call")) == (tile, kernels)
