@@ -27,6 +27,7 @@ from trainer.config import jobfile
 from trainer.config.job import Job
 from trainer.config.schema import dotted_keys
 from trainer.runs import Run, metrics
+from trainer.training.resolve import resolve
 
 RELEASED = ROOT / "tests/released"
 INTERFACE = RELEASED / "interface.json"
@@ -123,6 +124,12 @@ def test_a_stored_run_goes_on_over_its_data_as_it_would_have(stored, tmp_path):
     assert [start["step"] for start in summary["starts"]] == [0, expected["stored_step"]]
     losses = [row["loss"] for row in summary["metrics"]]
     assert losses == pytest.approx(expected["losses"], abs=1e-4)
+
+
+def test_a_run_of_the_first_release_keeps_its_dropout_masks():
+    run = Run(RELEASED / "format-1/run")
+    assert resolve(run.job(), run)[0].dropout_rng == "threefry"
+    assert resolve(run.job())[0].dropout_rng == "hash"
 
 
 if __name__ == "__main__":

@@ -96,7 +96,12 @@ def test_a_schedule_equals_optaxs_bit_for_bit(kind, seed):
     if warmup:
         theirs = optax.join_schedules([optax.linear_schedule(0, peak, warmup), theirs], [warmup])
     steps = jnp.arange(1, warmup + length + 50)
-    expected = jax.lax.map(lambda step: jnp.float32(theirs(step)), steps)
-    found = jax.lax.map(lambda step: jnp.float32(learning_rate_at(job, 1, step, jnp)), steps)
+
+    # At a real run's level. Unoptimized, some CPUs fuse a multiply and an add in only one of them.
+    def compiled(rate):
+        each = jax.jit(lambda: jax.lax.map(lambda step: jnp.float32(rate(step)), steps))
+        return each.lower().compile({"xla_backend_optimization_level": 3})()
+
+    expected, found = compiled(theirs), compiled(lambda step: learning_rate_at(job, 1, step, jnp))
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_allclose(learning_rate_at(job, 1, np.asarray(steps)), expected, rtol=1e-3)
