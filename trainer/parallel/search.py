@@ -44,8 +44,8 @@ def shortlist(job: Job, accelerator: Accelerator, count: int) -> list[Layout]:
     ranked = rank_layouts(job, accelerator)
     chosen = dict.fromkeys([ranked[0], rank_layouts(job, accelerator, _WORTH_TRYING)[0]])
     kinds: dict[object, Layout] = {}
-    for layout in ranked:
-        kinds.setdefault((layout.shape, layout.remat, layout.offload_activations), layout)
+    for layout in ranked:  # to recompute more than is needed is never faster
+        kinds.setdefault((layout.shape, layout.microbatch, layout.offload_activations), layout)
     return list(dict.fromkeys([*chosen, *kinds.values(), *ranked]))[:count]
 
 
