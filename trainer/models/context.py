@@ -11,6 +11,7 @@ from trainer.config.hardware import Accelerator
 from trainer.config.job import Job
 from trainer.models import dropout, quantized
 from trainer.parallel.attention_plan import AttentionPlan, plan_attention
+from trainer.parallel.memory import scans_layers
 from trainer.parallel.sharding import Rules
 
 
@@ -31,13 +32,11 @@ class Context:
 
     @classmethod
     def create(cls, job: Job, rules: Rules, accelerator: Accelerator) -> Self:
-        # Unrolled, XLA hoists every layer's weight gather to the start; one GPU has none to hoist.
-        single_gpu = accelerator.platform == "gpu" and accelerator.devices == 1
         return cls(
             rules,
             jnp.dtype(job.compute_dtype),
             plan_attention(job, accelerator),
-            scan_layers=not single_gpu if job.scan_layers is None else job.scan_layers,
+            scan_layers=scans_layers(job, accelerator),
             quantization=job.precision if job.precision in quantized.MATMULS else None,
             dropout_rng=job.dropout_rng or "hash",
         )

@@ -109,7 +109,8 @@ class Mlp(nnx.Module):
         x, activation = context.whole_sequence(x), ACTIVATIONS[self.activation]
         hidden = self.up(x, context)
         if self.gate is None:
-            hidden = activation(hidden)
+            # Or XLA stores GELU's tanh too. In a scan, `remat=dots` does this job.
+            hidden = (activation if context.scan_layers else jax.checkpoint(activation))(hidden)
         else:
             hidden *= activation(self.gate(x, context))
         return self.down(context.dropout(hidden, dropout), context)

@@ -46,6 +46,12 @@ def block_widths(job: Job) -> dict[str, int]:
     }
 
 
+def scans_layers(job: Job, accelerator: Accelerator) -> bool:
+    # Unrolled, XLA hoists every layer's weight gather to the start; one GPU has none to hoist.
+    single_gpu = accelerator.platform == "gpu" and accelerator.devices == 1
+    return not single_gpu if job.scan_layers is None else job.scan_layers
+
+
 def kept_arrays(layout: Layout) -> tuple[str, ...]:
     return _KEPT[layout.remat]
 
@@ -74,7 +80,8 @@ def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float
     model, item = job.model, _item(job)
     stage, context, tensor = map(layout.size, ("stage", "context", "tensor"))
     tokens = layout.microbatch * job.tokens_per_sequence / context
-    kept, working = _block_elements(job, layout, accelerator)
+    by_remat, working = block_elements(job, layout, accelerator)
+    kept = by_remat[layout.remat]
     in_flight = layout.microbatches + stage if stage > 1 else 1
     # Offloaded, one block's arrays are in use while the next one's arrive.
     layers = 2 if layout.offload_activations else model.layers / stage
@@ -90,8 +97,10 @@ def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float
     return state_bytes(job, layout) + activations + copies + max(one_block, loss)
 
 
-def _block_elements(job: Job, layout: Layout, accelerator: Accelerator) -> tuple[float, float]:
-    """Per token: what a block keeps for its backward pass, and what that pass needs meanwhile."""
+def block_elements(
+    job: Job, layout: Layout, accelerator: Accelerator
+) -> tuple[dict[str, float], float]:
+    """Per token: what each `remat` keeps of a block, and what its backward pass needs meanwhile."""
     model, widths, tensor = job.model, block_widths(job), layout.size("tensor")
     kernel = plan_attention(job, accelerator).kernel if model.spec.fused_attention else "plain"
     attended = widths["attended"]
@@ -106,10 +115,13 @@ def _block_elements(job: Job, layout: Layout, accelerator: Accelerator) -> tuple
         "attention_output": stream + attended / tensor,
         "attention": stream + attention,
         "dots": 2 * stream + attention + up,
+        # A loop stores every intermediate that autodiff names, where unrolled most are fused away.
         "none": 10 * stream + 2.2 * attention + 6 * up + scores,
     }
+    if accelerator.platform == "gpu" and not scans_layers(job, accelerator):
+        kept["none"] = 6 * stream + attention + 2 * up + scores
     mlp = up + 2 * model.d_mlp / tensor
-    return kept[layout.remat], 4 * stream + 2 * model.width + 3 * attention + mlp + 2 * scores
+    return kept, 4 * stream + 2 * model.width + 3 * attention + mlp + 2 * scores
 
 
 def _parameters_held(job: Job, layout: Layout) -> float:

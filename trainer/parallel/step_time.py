@@ -129,7 +129,12 @@ class Predictor:
         again = sum(width * (0.5 if name in kept else 1) for name, width in widths.items())
         recomputes = layout.remat != "none" or layout.size("stage") > 1
         elements = sum(widths.values()) + (again / 3 if recomputes else 0)
-        moved = self._item * tokens * elements * self.constants.passes
+        elements *= self.constants.passes
+        if not recomputes and memory.scans_layers(job, self.accelerator):
+            # Every fitted run recomputes. Without that, more is written and then read back.
+            stored, _ = memory.block_elements(job, layout, self.accelerator)
+            elements += 2 * (stored["none"] - stored["dots"]) * layout.size("tensor")
+        moved = self._item * tokens * elements
 
         used = job.model.matrix_parameters / layout.size("tensor", "stage")
         held = used / layout.weight_shards

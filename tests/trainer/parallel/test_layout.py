@@ -72,7 +72,8 @@ def test_a_refusal_gives_the_numbers_and_the_mend(settings, message):
 
 def test_memory_is_paid_for_only_when_it_is_short():
     roomy = layout("gpt2-124m", "v5p-16", "batch=64")
-    assert (roomy.size("tensor"), roomy.remat, roomy.microbatches) == (1, "none", 1)
+    assert (roomy.size("tensor"), roomy.remat, roomy.microbatches) == (1, "dots", 1)
+    assert layout("gpt2-124m", "h100-1", "batch=16").remat == "none"
     tight = layout("pax-20b", "v3-128", "mesh=null remat=null batch=256")
     assert tight.size("fsdp", "tensor") >= 32
 

@@ -26,7 +26,8 @@ def test_the_error_against_published_runs_is_what_the_docs_say():
 @pytest.mark.parametrize("pod", ["v3-32", "v5e-64", "v5p-128", "v6e-256", "tpu7x-8", "h100-16"])
 @pytest.mark.parametrize("recipe", ["gpt2-345m", "bert-pretrain", "pax-1b"])
 def test_no_layout_beats_the_peak_and_none_gains_by_recomputing_or_offloading(recipe, pod):
-    job, pod = load_job(recipe, ["mesh=null", "remat=null", "batch=512"]), accelerator(pod)
+    settings = ["mesh=null", "remat=null", "batch=512", "scan_layers=false"]
+    job, pod = load_job(recipe, settings), accelerator(pod)
     predict = Predictor(job, pod).predict
     at_peak = 512 * job.flops_per_sequence / (pod.flops * pod.devices)
     for layout in random.Random(0).sample(candidates(job, pod), 10):
@@ -36,6 +37,15 @@ def test_no_layout_beats_the_peak_and_none_gains_by_recomputing_or_offloading(re
         levels = "none", "dots", "attention", "attention_output", "full"
         busy = [sum(predict(dataclasses.replace(layout, remat=name))[:3]) for name in levels]
         assert busy == sorted(set(busy))
+
+
+def test_a_scan_pays_for_storing_what_unrolled_layers_fuse():
+    def seconds(scan, remat):
+        job = load_job("gpt2-345m", [f"scan_layers={scan}"])
+        return Predictor(job, accelerator("h100-1")).predict(Layout(16, 16, remat=remat)).seconds
+
+    assert seconds(False, "none") < seconds(False, "dots") == seconds(True, "dots")
+    assert seconds(True, "dots") < seconds(True, "none")
 
 
 def gather(pod, axis, slices=1, dcn=None, **mesh):
