@@ -70,6 +70,19 @@ def test_the_options_for_several_slices_are_accepted(accelerator):
     assert result["collectives"]["all-gather"] > 0
 
 
+@pytest.mark.parametrize(
+    "accelerator", ["h100-4", "v6e-4", pytest.param("v5p-8", marks=exhaustive)]
+)
+def test_context_parallelism_with_offloaded_activations_and_int8(accelerator):
+    mesh = "mesh.context=2 mesh.fsdp=2 batch=4 microbatch=2 sequence_length=256"
+    saving = "remat=attention offload_activations=true precision=int8"
+    (result,) = compile_jobs(accelerator, f"{FAMILIES['llama']} {mesh} {saving}")
+    assert result["collectives"]["all-to-all"] > 0
+    assert result["int8"] and result["host_memory"]
+    # Two layers. The forward kernel is not repeated.
+    assert set(result["kernels"].values()) == {2}
+
+
 def test_the_compiler_judges_the_users_options():
     fusion, limit = "xla_tpu_enable_async_collective_fusion", "xla_tpu_scoped_vmem_limit_kib"
     fused_gathers = f"{fusion}=true compiler_options.{fusion}_fuse_all_gather=true"
