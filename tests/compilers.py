@@ -69,6 +69,7 @@ def _compile(target, step, overrides):
         "float32_kernels": [b"contract_precision<fp32>" in body for body in bodies],
         "fp8": bool(re.search(r"f8e4m3fn\[", text)),
         "int8": bool(re.search(r"\bs8\[", text)),
+        "pipelined_collectives": '"is_pipelined":true' in text,
         "host_memory": "S(5)" in text,
     }
 

@@ -10,6 +10,7 @@ from trainer.config.hardware import Accelerator
 from trainer.config.job import UNSET, OptionValue
 from trainer.errors import UserError
 from trainer.io.console import warn
+from trainer.parallel.layout import Layout
 
 Options = Mapping[str, OptionValue]
 
@@ -37,6 +38,9 @@ _BETWEEN_SLICES: Options = {
     "xla_tpu_data_parallel_opt_different_sized_ops": "true",
 }
 _GPUS: Options = {"xla_gpu_enable_latency_hiding_scheduler": True}
+# O1, which JAX 0.10 takes only by number. It moves FSDP's collectives into the neighbouring layer.
+# To move those of activations too, it repeats matmuls and attention.
+_DATA_PARALLEL_GPUS: Options = {**_GPUS, "optimization_level": 19}
 
 # Options that only libtpu knows.
 _TPU_ONLY = re.compile(
@@ -46,16 +50,16 @@ _TPU_ONLY = re.compile(
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED")
 
 
-def default_options(accelerator: Accelerator) -> Options:
-    if accelerator.platform == "gpu":
-        return _GPUS if accelerator.devices > 1 else {}
+def default_options(accelerator: Accelerator, layout: Layout) -> Options:
+    if accelerator.platform == "gpu" and layout.devices > 1:
+        return _DATA_PARALLEL_GPUS if layout.data_parallel == layout.devices else _GPUS
     between_slices = _BETWEEN_SLICES if accelerator.slices > 1 else {}
     return {**_BY_GENERATION.get(accelerator.generation, {}), **between_slices}
 
 
-def job_options(given: Options | None, accelerator: Accelerator) -> Options:
+def job_options(given: Options | None, defaults: Options, accelerator: Accelerator) -> Options:
     """The user's options over the defaults. TPU options are dropped on other hardware."""
-    merged = {**default_options(accelerator), **(given or {})}
+    merged = {**defaults, **(given or {})}
     options = {name: value for name, value in merged.items() if value != UNSET}
     if accelerator.platform != "tpu":
         for name in filter(_TPU_ONLY.match, list(options)):

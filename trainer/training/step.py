@@ -72,8 +72,9 @@ class Program:
     def compile(self, lowered: jax.stages.Lowered, **fixed: OptionValue) -> jax.stages.Compiled:
         if self.rules.mesh.devices.flat[0].platform != self.accelerator.platform:
             return lowered.compile()  # CPU devices stand in
-        options = compiler_options.job_options(self.job.compiler_options, self.accelerator)
-        defaults = compiler_options.default_options(self.accelerator)
+        given, accelerator = self.job.compiler_options, self.accelerator
+        defaults = compiler_options.default_options(accelerator, self.layout)
+        options = compiler_options.job_options(given, defaults, accelerator)
         return compiler_options.compile_with(lowered, {**options, **fixed}, {**defaults, **fixed})
 
     def lower_train_step(self) -> jax.stages.Lowered:

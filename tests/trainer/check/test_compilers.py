@@ -83,6 +83,15 @@ def test_context_parallelism_with_offloaded_activations_and_int8(accelerator):
     assert set(result["kernels"].values()) == {2}
 
 
+def test_gpus_overlap_fsdp_with_the_next_layer_and_repeat_no_kernel_for_it():
+    meshes = "mesh.fsdp=4 microbatch=1", "mesh.tensor=4 microbatch=4"
+    jobs = (f"{mesh} batch=4 model.layers=4 remat=full" for mesh in meshes)
+    fsdp, tensor = compile_jobs("h100-4", *jobs)
+    assert fsdp["pipelined_collectives"]
+    for result in (fsdp, tensor):
+        assert result["kernels"] == {"cudnn_fmhaSoftmax": 8, "cudnn_fmhaSoftmaxBackward": 4}
+
+
 def test_the_compiler_judges_the_users_options():
     fusion, limit = "xla_tpu_enable_async_collective_fusion", "xla_tpu_scoped_vmem_limit_kib"
     fused_gathers = f"{fusion}=true compiler_options.{fusion}_fuse_all_gather=true"

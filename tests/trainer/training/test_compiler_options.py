@@ -5,6 +5,7 @@ from tests.programs import build
 from trainer.config import hardware
 from trainer.config.job import load_job
 from trainer.errors import UserError
+from trainer.parallel.layout import Layout
 from trainer.training import identity
 from trainer.training.compiler_options import compile_with, default_options, job_options
 
@@ -16,7 +17,7 @@ def job(*options):
 @pytest.mark.parametrize("pod", ["v4-8", "v5e-8", "v5p-8", "v6e-8", "tpu7x-8"])
 @pytest.mark.parametrize("slices", [1, 2])
 def test_only_v5e_fuses_collectives(pod, slices):
-    options = default_options(hardware.accelerator(pod, slices))
+    options = default_options(hardware.accelerator(pod, slices), Layout(8, 1))
     assert any("collective_fusion" in name for name in options) == (pod == "v5e-8")
 
 
@@ -26,7 +27,8 @@ def test_the_users_options_change_remove_and_add():
         ".xla_tpu_overlap_compute_collective_tc=unset",
         ".xla_tpu_scoped_vmem_limit_kib=98304",
     ).compiler_options
-    assert job_options(given, hardware.accelerator("v6e-8")) == {
+    pod = hardware.accelerator("v6e-8")
+    assert job_options(given, default_options(pod, Layout(8, 1)), pod) == {
         "xla_enable_async_all_gather": False,
         "xla_tpu_scoped_vmem_limit_kib": 98304,
     }
