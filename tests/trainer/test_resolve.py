@@ -86,7 +86,7 @@ def test_keys_that_do_not_suit_the_family_are_refused(words, message):
 
 @pytest.mark.slow
 def test_a_recipe_describes_the_model_that_it_starts_from():
-    job = load_job("bert-pretrain")
+    job = load_job("bert-pretrain", ["dropout_rng=hash"])  # which only a run fills in
     assert resolve_architecture(job) == resolve(job)[0]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests import sessions
 from tests.processes import trainer
+from trainer.check.display import as_words
 from trainer.config.job import load_job
 from trainer.distributed.placement import Placement
 from trainer.errors import Exit, UserError
@@ -24,7 +25,7 @@ def test_two_hosts_agree_on_overrides_that_a_run_then_follows(tmp_path):
     first, second = found["trials"]
     assert 0 < first["step_seconds"] <= second["step_seconds"]
     assert found["overrides"] == first["overrides"] != second["overrides"]
-    words = [f"{key}={json.dumps(value)}" for key, value in second["overrides"].items()]
+    words = as_words(second["overrides"])
     run = trainer("run", *job, *words, "steps=1", f"output={tmp_path}", devices=2)
     assert second["layout"] in run.stderr
 
