@@ -270,6 +270,11 @@ class Job(Section):
         return "bfloat16" if self.precision in ("fp8", "int8") else self.precision
 
     @property
+    def compute_bytes(self) -> int:
+        """The size of one activation."""
+        return 4 if self.compute_dtype == "float32" else 2
+
+    @property
     def predictions(self) -> int:
         """The most masked tokens per sequence."""
         return self.data.predictions or -(-self.sequence_length * 20 // 128)

@@ -99,7 +99,7 @@ def require_embedded(session: InferenceSession, number: int, ids: Sequence[int])
 def _memory_and_item_size(session: InferenceSession) -> tuple[float, int]:
     """The bytes of one device's memory, and of one number in the compute dtype."""
     memory = session.accelerator.memory or _UNKNOWN_MEMORY
-    return memory, 4 if session.job.precision == "float32" else 2
+    return memory, session.job.compute_bytes
 
 
 def _generator(session: InferenceSession, program: Program, sampling: Sampling) -> Generator:

@@ -62,7 +62,12 @@ def offloaded_bytes(job: Job, layout: Layout, kept: tuple[str, ...] | None = Non
         return 0
     widths, kept = block_widths(job), kept_arrays(layout) if kept is None else kept
     tokens = layout.microbatch * job.tokens_per_sequence / layout.size("context", "tensor")
-    return _item(job) * tokens * job.model.layers * sum(widths[name] for name in {*kept, "down"})
+    return (
+        job.compute_bytes
+        * tokens
+        * job.model.layers
+        * sum(widths[name] for name in {*kept, "down"})
+    )
 
 
 def optimizer_bytes(job: Job, layout: Layout) -> float:
@@ -77,7 +82,7 @@ def state_bytes(job: Job, layout: Layout) -> float:
 
 
 def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float:
-    model, item = job.model, _item(job)
+    model, item = job.model, job.compute_bytes
     stage, context, tensor = map(layout.size, ("stage", "context", "tensor"))
     tokens = layout.microbatch * job.tokens_per_sequence / context
     by_remat, working = block_elements(job, layout, accelerator)
@@ -105,8 +110,10 @@ def block_elements(
     kernel = plan_attention(job, accelerator).kernel if model.spec.fused_attention else "plain"
     attended = widths["attended"]
     if kernel.startswith("splash"):  # its result is stored in whole lanes, and perhaps in float32
-        item = 4 if kernel == "splash_float32" else _item(job)
-        attended = model.heads * math.ceil(model.d_head / _LANES) * _LANES * item // _item(job)
+        item = 4 if kernel == "splash_float32" else job.compute_bytes
+        attended = (
+            model.heads * math.ceil(model.d_head / _LANES) * _LANES * item // job.compute_bytes
+        )
     stream = model.width / (tensor if job.mesh.shard_sequence else 1)
     attention, up = (widths["qkv"] + attended) / tensor, widths["up"] / tensor
     scores = 3 * model.heads * job.sequence_length / tensor if kernel == "plain" else 0
@@ -126,7 +133,3 @@ def block_elements(
 
 def _parameters_held(job: Job, layout: Layout) -> float:
     return job.model.matrix_parameters / (layout.weight_shards * layout.size("tensor", "stage"))
-
-
-def _item(job: Job) -> int:
-    return 4 if job.precision == "float32" else 2

@@ -59,7 +59,7 @@ class Predictor:
 
     def __post_init__(self) -> None:
         job, speeds = self.job, self.accelerator.speeds
-        self._item = 4 if job.precision == "float32" else 2
+        self._item = job.compute_bytes
         # float32 takes six bfloat16 passes on a TPU, and a GPU's ordinary cores are slower still.
         self._flops = (self.accelerator.flops or _UNKNOWN_FLOPS) / (6 if self._item == 4 else 1)
         self._hbm = speeds.hbm * 1e9 / self.accelerator.devices_per_chip
