@@ -3,8 +3,8 @@
 import importlib.metadata
 from typing import Any, NamedTuple
 
+from trainer.config.compiler_options import OptionValue
 from trainer.config.hardware import GENERATIONS, Accelerator
-from trainer.config.job import OptionValue
 
 
 class Card(NamedTuple):

@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from trainer.check import gpus
+from trainer.config.compiler_options import OptionValue
 from trainer.config.hardware import Accelerator
-from trainer.config.job import OptionValue
 
 # libtpu's name for each generation, and how its two cores are presented.
 _TOPOLOGY_NAMES = {"v5litepod": "v5e", "v5p": "v5"}

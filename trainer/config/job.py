@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import functools
-import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +20,7 @@ from pydantic import (
 )
 
 from trainer.config import jobfile, plugins
+from trainer.config.compiler_options import CompilerOptions
 from trainer.config.data import DataConfig, one_or_many
 from trainer.config.model import DROPOUTS, ModelConfig, Rate
 from trainer.config.overrides import collect_overrides
@@ -45,35 +45,6 @@ def _tile(size: int) -> int:
     return size
 
 
-OptionValue = bool | int | float | str
-UNSET = "unset"  # as an option's value, it leaves that option to the compiler
-
-
-def _typed_options(options: Any) -> dict[str, OptionValue] | None:
-    """An override's value is text, and XLA wants the option's own type."""
-    example = "compiler_options.xla_tpu_scoped_vmem_limit_kib=98304"
-    if not isinstance(options, Mapping | None):
-        raise ValueError(f"compiler_options maps XLA's options to values. Write {example}.")
-    typed = {}
-    for name, value in (options or {}).items():
-        if not re.fullmatch(r"[A-Za-z]\w*", str(name)) or not isinstance(value, OptionValue):
-            raise ValueError(
-                f"compiler_options.{name} needs a name without dashes and a single value, "
-                f"as in {example}."
-            )
-        typed[name] = _from_text(value) if isinstance(value, str) else value
-    return typed or None
-
-
-def _from_text(text: str) -> OptionValue:
-    if re.fullmatch(r"-?[0-9]+", text):
-        return int(text)
-    if re.fullmatch(r"-?[0-9]*\.[0-9]+([eE][-+][0-9]+)?", text):
-        return float(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-CompilerOptions = Annotated[dict[str, OptionValue] | None, BeforeValidator(_typed_options)]
 ObjectiveName = Annotated[str, BeforeValidator(lambda x: plugins.checked_name("objective", x))]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from trainer.config.compiler_options import UNSET, OptionValue
 from trainer.config.hardware import Accelerator
-from trainer.config.job import UNSET, OptionValue
 from trainer.errors import UserError
 from trainer.io.console import warn
 from trainer.parallel.layout import Layout

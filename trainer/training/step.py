@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from trainer.config.compiler_options import OptionValue
 from trainer.config.hardware import Accelerator
-from trainer.config.job import Job, OptionValue
+from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.models.architecture import Architecture, Batch, Weights
 from trainer.models.context import Context
