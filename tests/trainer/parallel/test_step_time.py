@@ -25,8 +25,9 @@ def test_the_error_against_published_runs_is_what_the_docs_say():
 
 @pytest.mark.parametrize("pod", ["v3-32", "v5e-64", "v5p-128", "v6e-256", "tpu7x-8", "h100-16"])
 @pytest.mark.parametrize("recipe", ["gpt2-345m", "bert-pretrain", "pax-1b"])
-def test_no_layout_beats_the_peak_and_none_gains_by_recomputing_or_offloading(recipe, pod):
-    settings = ["mesh=null", "remat=null", "batch=512", "scan_layers=false"]
+@pytest.mark.parametrize("scan", [False, True])
+def test_no_layout_beats_the_peak_and_none_gains_by_recomputing_or_offloading(recipe, pod, scan):
+    settings = ["mesh=null", "remat=null", "batch=512", f"scan_layers={scan}"]
     job, pod = load_job(recipe, settings), accelerator(pod)
     predict = Predictor(job, pod).predict
     at_peak = 512 * job.flops_per_sequence / (pod.flops * pod.devices)
@@ -34,7 +35,9 @@ def test_no_layout_beats_the_peak_and_none_gains_by_recomputing_or_offloading(re
         assert min(predict(layout)) >= 0 and predict(layout).seconds > at_peak
         on_device = dataclasses.replace(layout, offload_activations=False)
         assert predict(on_device).seconds <= predict(layout).seconds
-        levels = "none", "dots", "attention", "attention_output", "full"
+        levels = ["dots", "attention", "attention_output", "full"]
+        if not scan:  # in a scan, `none` pays for what it stores: see the next test
+            levels.insert(0, "none")
         busy = [sum(predict(dataclasses.replace(layout, remat=name))[:3]) for name in levels]
         assert busy == sorted(set(busy))
 
