@@ -24,6 +24,9 @@ from pydantic import (
 from trainer.config import jobfile, plugins
 from trainer.config.compiler_options import CompilerOptions
 from trainer.config.data import SYNTHETIC, DataConfig, one_or_many
+from trainer.config.dpo import DpoConfig
+from trainer.config.evaluation import EvalConfig
+from trainer.config.lora import LoraConfig
 from trainer.config.mesh import MeshConfig
 from trainer.config.model import DROPOUTS, ModelConfig
 from trainer.config.optimizer import OptimizerConfig
@@ -57,13 +60,6 @@ class CheckpointConfig(Section):
     """Save at every multiple of this step, and keep those for ever."""
 
 
-class EvalConfig(Section):
-    every: NonNegativeInt = 100
-    """Steps between validations (`eval_steps`), or 0 for none. One also follows the last step."""
-    batches: PositiveInt | None = None
-    """Batches in a validation, sampled across the data; at least one per corpus. Default: all."""
-
-
 class ProfileConfig(Section):
     start: PositiveInt | None = None
     """The first step to trace for XProf, into `profile/` in the run's folder."""
@@ -83,7 +79,7 @@ class Job(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the order of the data and dropout."""
     objective: ObjectiveName = "next_token"
-    """What the model learns: `next_token`, `pairs`, `masked_lm`, or your own as `module:Name`."""
+    """What the model learns: `next_token`, `pairs`, `chat`, `dpo`, `masked_lm` or `module:Name`."""
     objective_options: dict[str, Any] | None = None
     """Settings that an objective of your own declares, as in `objective_options.NAME=VALUE`."""
     z_loss: NonNegativeFloat = 0.0
@@ -140,6 +136,8 @@ class Job(Section):
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     tracking: TrackingConfig | None = None
+    lora: LoraConfig | None = None
+    dpo: DpoConfig | None = None
 
     _overrides: dict[str, Any] = PrivateAttr(default_factory=dict)
     _epoch: int = PrivateAttr(default=0)  # in sequences, or 0 until the data has been opened
@@ -156,6 +154,8 @@ class Job(Section):
             )
         if self.frozen_dtype and not self.freeze:
             raise ValueError("frozen_dtype applies to frozen weights. Set freeze, or remove it.")
+        if self.dpo and self.objective in plugins.OBJECTIVES.keys() - {"dpo"}:
+            raise ValueError("dpo.beta applies to DPO. Set objective=dpo, or dpo=null.")
         if self.data.mask_documents and self.objective == "masked_lm":
             raise ValueError("data.mask_documents does not apply to masked_lm. Remove it.")
         positions = self.model.max_positions

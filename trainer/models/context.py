@@ -33,6 +33,8 @@ class Context:
     auxiliary_losses: dict[str, jax.Array] | None = None
     # Another, for their counts: [layers, bins], summed over the sequences.
     counts: dict[str, jax.Array] | None = None
+    # For an objective with `uses_reference`: the model that the run began with. It never trains.
+    reference: Any = None
     z_loss: float = 0.0  # its weight, which only the training step sets
 
     @classmethod

@@ -36,6 +36,8 @@ class Objective(abc.ABC):
     """The kinds of prepared data that it reads. Raw files are prepared as the first."""
     data_keys: ClassVar[tuple[str, ...]] = ()
     """The `data.*` keys that change its examples, so that a run cannot resume with others."""
+    uses_reference: ClassVar[bool] = False
+    """Whether `loss_terms` needs `context.reference`, the model that the run began with."""
     options: plugins.Options = MappingProxyType({})
     """Its own settings and their defaults. A job sets them as `objective_options.NAME`."""
 

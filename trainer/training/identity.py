@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer import runs
+from trainer.config.dpo import DpoConfig
 from trainer.config.job import Job
 from trainer.config.model import DROPOUTS
 from trainer.distributed import lease
@@ -37,6 +38,7 @@ def of_job(job: Job, batch: int, tokenizer: str, step: int = 0) -> dict[str, Any
         **{f"model.{key}": value for key, value in model.items()},
         **job.model_dump(include={"objective", "sequence_length", "input_length", "seed"}),
         "objective_options": create_objective(job).options,
+        "dpo.beta": (job.dpo or DpoConfig()).beta,
         "freeze": sorted(set(job.freeze or ())),
         "frozen_dtype": job.frozen_dtype or "float32",
         "batch": batch,
