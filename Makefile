@@ -10,7 +10,7 @@ INSTALL := "$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --compile-by
 COMPILE := "$(BIN)/uv" pip compile --quiet --python-version 3.11 --no-annotate \
 	--custom-compile-command "make pins"
 UNIVERSAL := $(COMPILE) pyproject.toml --universal
-IN_IMAGES := --extra controller --extra wandb
+IN_IMAGES := --extra controller --extra lm-eval --extra wandb
 CONDA := micromamba create --yes --quiet --override-channels --channel conda-forge
 PYTEST := "$(BIN)/pytest" --dist worksteal
 # Slow tests often wait, for a rehearsal's clock or a download, so a third worker fills two cores.
@@ -22,6 +22,7 @@ IMAGE_PYTHON := .tools/python/bin/python
 RUNTIMES := $(foreach pins,$(if $(WITHOUT_LIBTPU),,tpu-v3 tpu) cuda,.tools/runtimes/$(pins)/installed)
 # Exports are also read with the last transformers 4, over .venv's other packages.
 TRANSFORMERS_4 := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+TORCH_REFERENCES := accelerate==1.16.0 megatron-core==0.16.1 peft==0.22.0 trl==1.21.0
 ON_CURRENT := VENV=.tools/current PYTHON=$(IMAGE_PYTHON) VENV_FLAGS=--system-site-packages
 
 .PHONY: help install install-current pulumi demo lint test test-slow test-ci test-current test-all \
@@ -65,8 +66,9 @@ runtimes: $(RUNTIMES) .tools/transformers-4/installed ## Install each image's pa
 
 pins: $(VENV)/bin/uv ## Pin the requirements again; PIN_FLAGS=--upgrade moves them forward
 	$(UNIVERSAL) $(PIN_FLAGS) -c requirements/runtimes.txt --extra infra --extra datasets \
-		--extra wandb --group demo --group dev -o requirements/dev.txt
-	$(UNIVERSAL) -c requirements/dev.txt --extra infra --extra wandb --group demo -o requirements/base.txt
+		--extra lm-eval --extra wandb --group demo --group dev -o requirements/dev.txt
+	$(UNIVERSAL) -c requirements/dev.txt --extra infra --extra lm-eval --extra wandb --group demo \
+		-o requirements/base.txt
 	$(UNIVERSAL) -c requirements/dev.txt $(IN_IMAGES) -o images/requirements-cpu.txt
 	$(UNIVERSAL) -c requirements/dev.txt $(IN_IMAGES) --extra tpu -o images/requirements-tpu.txt
 	$(UNIVERSAL) -c requirements/dev.txt $(IN_IMAGES) --extra cuda -o images/requirements-cuda.txt
@@ -85,11 +87,11 @@ $(VENV)/installed: requirements/base.txt pyproject.toml | $(VENV)/bin/uv
 	touch $@
 
 # PyTorch goes through pip, whose configuration may offer a build without CUDA's gigabytes.
-# Of megatron-core, the tests load one file.
+# The references that need it come without their dependencies, or uv would fetch those gigabytes.
 $(VENV)/installed-dev: requirements/dev.txt $(VENV)/installed
 	$(if $(WITHOUT_LIBTPU),grep -v ^libtpu,cat) requirements/dev.txt | $(INSTALL) -r -
 	"$(BIN)/python" -m pip install --quiet -c requirements/dev.txt torch==2.13.0
-	$(INSTALL) --no-deps megatron-core==0.16.1
+	$(INSTALL) --no-deps $(TORCH_REFERENCES)
 	touch $@
 
 $(IMAGE_PYTHON):
