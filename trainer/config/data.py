@@ -15,12 +15,13 @@ from trainer.config.schema import Section
 SYNTHETIC = "synthetic"
 HUB_PREFIX = "hf:"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+TEMPLATE_FILE = "chat_template.jinja"
 # Beside those: what names special tokens, adds tokens, or holds a chat template.
 TOKENIZER_SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
 )
 ALL_TOKENIZER_FILES = (*TOKENIZER_FILES, "merges.txt", *TOKENIZER_SETTINGS)
 
@@ -37,7 +38,8 @@ def names_files(path: str) -> bool:
 
 def is_hub_id(name: str) -> bool:
     """Whether a model or a tokenizer is named by its id on the Hugging Face Hub, not by a path."""
-    is_file = name.lower().endswith((".model", ".json", ".txt")) or os.path.exists(name)
+    suffixes = ".model", ".json", ".txt", ".jinja", ".jinja2", ".j2"
+    is_file = name.lower().endswith(suffixes) or os.path.exists(name)
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not is_file
 
 
@@ -107,8 +109,10 @@ class DataConfig(Reading):
     """Evaluate only so many sequences: the first of one file, or a sample across several."""
     cache: str | None = None
     """Where raw files are kept once tokenized; by default, data/ in the run's folder."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose chat template is borrowed. Default: the tokenizer's own."""
     pack: bool = True
-    """Sequence packing: put as many input/target pairs in a sequence as fit."""
+    """Sequence packing: put as many pairs or conversations in a sequence as fit."""
     mask_documents: bool | None = None
     """No attention across documents (`reset_attention_mask` and `reset_position_ids`)."""
     predictions: PositiveInt | None = None

@@ -1,10 +1,12 @@
 """The tokenizer's files in an export, which add the same special tokens as training did."""
 
 import json
+from typing import Any
 
 import tokenizers
 from tokenizers import processors
 
+from trainer.config.data import TEMPLATE_FILE
 from trainer.config.family import Kind
 from trainer.config.model import ModelConfig
 from trainer.data.tokenizers import formats
@@ -24,7 +26,19 @@ def exported_files(tokenizer: Tokenizer, model: ModelConfig) -> dict[str, bytes]
         config["model_input_names"] = formats.input_names(kind == "encoder")
     if not tokenizer.joins_pairs:
         config["meshpod"] = _marker(tokenizer)
+    template = tokenizer.chat_template
+    if template and template != _stated_template(files, config):  # the job named another
+        files.pop(TEMPLATE_FILE, None)
+        config["chat_template"] = template
+        if config.get("split_special_tokens"):  # which would spell out the template's tokens
+            config["split_special_tokens"] = False
     return files if config == written else files | {CONFIG: formats.dumps(config)}
+
+
+def _stated_template(files: dict[str, bytes], config: Config) -> Any:
+    if TEMPLATE_FILE in files:
+        return files[TEMPLATE_FILE].decode()
+    return config.get("chat_template")
 
 
 def loading_class(tokenizer: Tokenizer, model: ModelConfig) -> str:

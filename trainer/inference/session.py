@@ -10,6 +10,7 @@ import jax
 from trainer.config import jobfile
 from trainer.config.job import Job
 from trainer.config.schema import validate
+from trainer.data.chat.loading import use_chat_template
 from trainer.data.tokenizers import load_tokenizer
 from trainer.distributed.cluster import Cluster
 from trainer.distributed.placement import Placement
@@ -75,7 +76,9 @@ class InferenceSession:
             raise UserError(f"{source.name} has no tokenizer. Name one, as in tokenizer=FILE.")
         length = validate(Job, values).sequence_length
         model = stretched(source.model, length).model_dump(exclude={"dropout", "attention_dropout"})
-        self.tokenizer = load_tokenizer(values["tokenizer"])
+        # Not the template that a run's job names: its tokenizer has the copy that it trained with.
+        template = jobfile.merge({}, changes).get("data", {}).get("chat_template")
+        self.tokenizer = use_chat_template(load_tokenizer(values["tokenizer"]), template)
         self.job = completed(validate(Job, values | {"model": model}), self.tokenizer)
         self.watchdog = Watchdog(cluster, self.job.hang_seconds, exit_process)
 

@@ -48,6 +48,8 @@ class Tokenizer(abc.ABC):
     unknown_id: int | None = None
     start_ids: tuple[int, ...] = ()
     """What the model expects before a document or a prompt, such as Llama's <s>."""
+    chat_template: Any = None
+    """As in tokenizer_config.json: Jinja source, or several by name."""
     origin = Origin()
     format = FORMAT
     """1 for the tokenizer of a run of that format, which must keep producing the same data."""
@@ -120,6 +122,7 @@ class Tokenizer(abc.ABC):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a run's copy, which both `load_tokenizer` and transformers' AutoTokenizer load."""
         backend, config = self.converted()
+        config |= {"chat_template": self.chat_template} if self.chat_template else {}
         origin = vars(self.origin) | {"files": sorted(self.origin.files)}
         marker = self.marker() | ({"origin": origin} if self.origin.files else {})
         contents = {f"{SOURCE_FOLDER}/{name}": data for name, data in self.origin.files.items()}
@@ -224,6 +227,7 @@ class HuggingFace(Tokenizer):
                 "beside it."
             )
         self.eos_id = backend.get_vocab()[end]
+        self.chat_template = config.pop("chat_template", None)
         self._config = formats.roles(backend, end) | config
         self.start_ids = self._start_ids()
         self._lock = threading.Lock()

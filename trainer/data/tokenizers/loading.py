@@ -33,6 +33,7 @@ KINDS = (
 )
 # All that we write in the config of `bytes` or a SentencePiece model.
 _OWN_KEYS = {*formats.ROLES, "split_special_tokens", "model_input_names", "tokenizer_class"}
+_OWN_KEYS |= {"chat_template"}
 
 Read = Callable[[str], bytes | None]  # a file's content by its name, or None
 
@@ -69,6 +70,7 @@ def _from_folder(name: str, read: Read) -> Tokenizer:
         tokenizer = own
     else:
         tokenizer = _from_published(name, read)
+    tokenizer.chat_template = tokenizer.chat_template or config.get("chat_template")
     tokenizer.joins_pairs = marker.get("joins_pairs", False)
     return tokenizer
 

@@ -210,7 +210,6 @@ class TokenizerFolder:
         if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 fails on it
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if not keeps_class:
-            own.pop("chat_template", None)
             config = formats.generic(own | config, backend)
         elif named := self.model.get("tokenizer_class"):
             config.setdefault("tokenizer_class", named)

@@ -1,0 +1,1 @@
+"""Conversations and preference pairs, through a chat template. Nothing here needs JAX."""
