@@ -49,6 +49,22 @@ def decoding_weights(program: Program, read: Reader) -> dict[str, Any]:
     return weights
 
 
+def unstacked(program: Program, weights: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """The model, and the block of each of its decoder's layers, from `decoding_weights`."""
+    models = [
+        program.architecture.model(
+            {name: w[layer] if isinstance(w, tuple) else w for name, w in weights.items()}
+        )
+        for layer in range(program.architecture.config.n_decoder_layers)
+    ]
+    return models[0], [model.blocks for model in models]
+
+
+def known_logits(program: Program, model: Any, hidden: jax.Array, known_ids: int) -> jax.Array:
+    """Ids beyond the tokenizer's vocabulary are padding, and stand for no text."""
+    return program.rules.constrain(model.logits(hidden), "batch", None)[:, :known_ids]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generator:
     """Every batch has the same shape, so there is one compilation."""
@@ -100,19 +116,14 @@ class Generator:
         limits: jax.Array,
         streams: jax.Array,
     ) -> jax.Array:
-        architecture, context = self.program.architecture, self.program.context
-        models = [
-            architecture.model(
-                {name: w[layer] if isinstance(w, tuple) else w for name, w in weights.items()}
-            )
-            for layer in range(architecture.config.n_decoder_layers)
-        ]
-        model, blocks, max_tokens = models[0], [m.blocks for m in models], self.sampling.max_tokens
+        program, max_tokens = self.program, self.sampling.max_tokens
+        (model, blocks), context = unstacked(program, weights), program.context
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), streams)
 
         def decode_one(state: tuple[Any, ...]) -> tuple[Any, ...]:
             count, active, tokens, generated, decode_state = state
-            logits = self._logits(model, blocks, tokens, decode_state)
+            hidden = model.decode_step(blocks, tokens[:, None], decode_state, context)[:, 0]
+            logits = known_logits(program, model, hidden, self.known_ids)
             step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, count)
             tokens = choose(logits, step_keys, self.sampling)
             active &= ~jnp.isin(tokens, jnp.array(self.end_ids, jnp.int32))
@@ -122,11 +133,3 @@ class Generator:
         tokens, decode_state = model.prefill(blocks, prompts, padding, max_tokens, context)
         state = 0, limits > 0, tokens, jnp.full((len(prompts), max_tokens), NO_TOKEN), decode_state
         return jax.lax.while_loop(lambda state: state[1].any(), decode_one, state)[3]
-
-    def _logits(
-        self, model: Any, blocks: list[Any], tokens: jax.Array, decode_state: DecodeState
-    ) -> jax.Array:
-        context = self.program.context
-        hidden = model.decode_step(blocks, tokens[:, None], decode_state, context)[:, 0]
-        # Ids beyond the tokenizer's vocabulary are padding, and stand for no text.
-        return context.rules.constrain(model.logits(hidden), "batch", None)[:, : self.known_ids]
