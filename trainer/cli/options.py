@@ -20,18 +20,22 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 
 def section_options(section: type[Section], **details: Any) -> Callable[[Command], Command]:
-    """Add a flag for each key. The command receives `Sampling`'s as `sampling`, and so on."""
+    """Add a flag for each key. The command receives `Sampling`'s as `sampling`, and so on.
+
+    `details` has more of click's settings for a key, or None to give it no flag.
+    """
+    fields = {n: f for n, f in section.model_fields.items() if details.get(n, {}) is not None}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_section(**arguments: Any) -> None:
-            values = {name: arguments.pop(name) for name in section.model_fields}
+            values = {name: arguments.pop(name) for name in fields}
             command(**{section.__name__.lower(): validate(section, values)}, **arguments)
 
-        for name, field in reversed(section.model_fields.items()):
+        for name, field in reversed(fields.items()):
             flag = "--header/--no-header" if name == "header" else "--" + name.replace("_", "-")
             settings = {"default": field.default, "help": field.description}
-            click.option(flag, **settings, **details.get(name, {}))(with_section)
+            click.option(flag, **settings | details.get(name, {}))(with_section)
         return with_section
 
     return decorate

@@ -1,10 +1,12 @@
-"""The sampling options of `trainer sample` and `Model.generate`."""
+"""The sampling options of `trainer sample` and `trainer chat`, and of the same from Python."""
 
 from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from trainer.config.schema import Section
+
+REPLY_TOKENS = 512  # the default `max_tokens` of a chat
 
 
 class Sampling(Section):

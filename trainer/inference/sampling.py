@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.data.prepare import joins_pairs
@@ -25,9 +25,20 @@ def sample(
     """Each prompt's samples, in order. Every process must consume the whole iterator."""
     if session.job.model.spec.kind == "encoder":
         raise UserError("BERT fills in masked tokens and cannot write text. Use `trainer eval`.")
-    if not prompts:
-        return iter(())
     encoded = _encode(session, prompts)
+    written = zip(encoded, sample_ids(session, encoded, sampling), strict=True)
+    return ([_decode(session, prompt, ids) for ids in samples] for prompt, samples in written)
+
+
+def sample_ids(
+    session: InferenceSession,
+    encoded: list[list[int]],
+    sampling: Sampling,
+    more_ends: Collection[int] = (),
+) -> Iterator[list[list[int]]]:
+    """As `sample`, from ids to ids. A sample also ends at any of `more_ends`."""
+    if not encoded:
+        return iter(())
     limits = _limits(session, encoded, sampling.max_tokens)
     sampling = sampling.model_copy(update={"max_tokens": max(limits)})
     requests = [
@@ -37,20 +48,18 @@ def sample(
     ]
     width = prompt_width(max(map(len, encoded)))
     program = sampling_program(session, len(requests), width + sampling.max_tokens)
-    generator = _generator(session, program, sampling)
+    generator = _generator(session, program, sampling, more_ends)
     session.cluster.gather("loaded")
 
-    def texts() -> Iterator[str]:
+    def written() -> Iterator[list[int]]:
         batch_size = program.layout.batch
         for start in range(0, len(requests), batch_size):
             session.say_periodically(f"sample {start}/{len(requests)}")
             session.watchdog.expect("a batch of samples")
-            batch = requests[start : start + batch_size]
-            for request, ids in zip(batch, generator(batch, width, sampling.seed), strict=True):
-                yield _decode(session, request.prompt, ids)
+            yield from generator(requests[start : start + batch_size], width, sampling.seed)
 
-    stream = texts()
-    return (list(itertools.islice(stream, sampling.samples)) for _ in prompts)
+    stream = written()
+    return (list(itertools.islice(stream, sampling.samples)) for _ in encoded)
 
 
 def prompt_width(longest: int) -> int:
@@ -93,7 +102,7 @@ def sampling_program(session: InferenceSession, requests: int, slots: int) -> Pr
 
 
 def require_embedded(session: InferenceSession, number: int, ids: Sequence[int]) -> None:
-    if (largest := max(ids, default=0)) >= _known_ids(session):
+    if (largest := max(ids, default=0)) >= known_ids(session):
         raise UserError(
             f"Input {number} holds {session.tokenizer.added_tokens()[largest]}, an added token "
             "that the model has no embedding for. Remove it."
@@ -106,25 +115,35 @@ def _memory_and_item_size(session: InferenceSession) -> tuple[float, int]:
     return memory, session.job.compute_bytes
 
 
-def _generator(session: InferenceSession, program: Program, sampling: Sampling) -> Generator:
-    def end_ids() -> list[int]:
+def _generator(
+    session: InferenceSession, program: Program, sampling: Sampling, more_ends: Collection[int] = ()
+) -> Generator:
+    ends, weights = sorted({*end_ids(session), *more_ends}), session_weights(session, program)
+    key = "generator", program, sampling.model_dump_json(exclude={"seed", "samples"}), *ends
+    return session.cached(
+        key, lambda: Generator(program, weights, sampling, known_ids(session), ends)
+    )
+
+
+def end_ids(session: InferenceSession) -> list[int]:
+    def read() -> list[int]:
         stated = session.cluster.from_leader(
             "end tokens", lambda: session.source.generation_settings().end_ids()
         )
         return sorted({session.tokenizer.eos_id, *stated})
 
-    ends = session.cached("end ids", end_ids)
-    weights = session.cached(
+    return session.cached("end ids", read)
+
+
+def session_weights(session: InferenceSession, program: Program) -> dict[str, Any]:
+    """The `decoding_weights`, read once for each mesh."""
+    return session.cached(
         ("decoding weights", program.rules.mesh),
         lambda: decoding_weights(program, session.reader(program)),
     )
-    key = "generator", program, sampling.model_dump_json(exclude={"seed", "samples"})
-    return session.cached(
-        key, lambda: Generator(program, weights, sampling, _known_ids(session), ends)
-    )
 
 
-def _known_ids(session: InferenceSession) -> int:
+def known_ids(session: InferenceSession) -> int:
     size = session.tokenizer.vocab_size
     return min(size, session.job.model.vocab_size or size)
 

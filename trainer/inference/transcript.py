@@ -24,7 +24,7 @@ def require_writable(output: str, *inputs: str | None) -> None:
     storage.remove(probe)
 
 
-def write(results: Iterable[tuple[str, list[str]]], output: str | None) -> None:
+def write(results: Iterable[tuple[object, list[str]]], output: str | None) -> None:
     """A file appears whole at the end; standard output gets each input's samples as they come."""
     render = _record if output and output.lower().endswith(".jsonl") else _lines
     pieces = (render(*result).encode(errors="replace") for result in results)
@@ -35,9 +35,9 @@ def write(results: Iterable[tuple[str, list[str]]], output: str | None) -> None:
             click.echo(piece, nl=False)
 
 
-def _lines(prompt: str, samples: list[str]) -> str:
+def _lines(prompt: object, samples: list[str]) -> str:
     return "".join(f"{text.translate(_ESCAPES)}\n" for text in samples)
 
 
-def _record(prompt: str, samples: list[str]) -> str:
+def _record(prompt: object, samples: list[str]) -> str:
     return json.dumps({"input": prompt, "samples": samples}, ensure_ascii=False) + "\n"
