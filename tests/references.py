@@ -92,7 +92,8 @@ def imported(name, *overrides, devices=1):
     accelerator = describe_devices(used)
     program = Program(job, choose_layout(job, accelerator), accelerator, used)
     read = weight_reader(source, program.architecture, Cluster(Placement()))
-    return program, read(program.architecture.abstract_weights(program.rules))
+    abstract = program.architecture.abstract_weights(program.rules)
+    return program, read({name: abstract[name] for name in program.architecture.own_weights})
 
 
 def session(name, *overrides, devices=1):

@@ -32,6 +32,7 @@ def on_one_device(tamper=lambda compiled: compiled):
     def compile_once(program, validates, compile_all=compilation.compile_all):
         job = program.job
         trained = job.objective, job.objective_options, job.freeze, job.frozen_dtype
+        trained += job.lora, job.dpo
         key = repr((job.model, job.precision, job.optimizer, trained, validates))
         if key not in _compiled:
             _compiled[key] = compile_all(program, validates)

@@ -113,6 +113,7 @@ class Model:
         file_mb: float = 2000,
         overwrite: bool = False,
         public: bool = False,
+        adapter: bool = False,
     ) -> str | None:
         """Write a Hugging Face model to a folder, `gs://...` or `hf:OWNER/NAME`.
 
@@ -126,4 +127,5 @@ class Model:
             raise UserError(f"file_mb={file_mb} must be above 0.")
         with self.session.running():
             file_bytes = round(file_mb * 1e6)
-            return publish(self.session, os.fspath(output), dtype, file_bytes, overwrite, public)
+            where = os.fspath(output)
+            return publish(self.session, where, dtype, file_bytes, overwrite, public, adapter)

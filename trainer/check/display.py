@@ -13,6 +13,7 @@ def render(facts: dict[str, Any]) -> str:
     memory, needed, available = facts["memory"], facts["bytes_per_device"], facts["device_bytes"]
     traffic = {kind: n for kind, n in (facts["collective_bytes"] or {}).items() if n >= GIB / 200}
     compiled, active = facts["compiled_flops"], facts["active_parameters"]
+    trainable = facts["trainable_parameters"]
     cost = f", ${facts['dollars']:,.0f} on demand" if facts["dollars"] else ""
     seconds, parts = facts["predicted_step_seconds"], facts["predicted_parts"]
     shares = [f"{name} {s / seconds:.0%}" for name, s in parts.items() if s >= seconds / 200]
@@ -30,6 +31,7 @@ def render(facts: dict[str, Any]) -> str:
             "figures": _source(facts),
             "parameters": facts["parameters"],
             "  active": active if active < facts["parameters"] else None,
+            "  trainable": trainable if trainable != facts["parameters"] else None,
             "batch": f"{facts['batch']:,} sequences, {facts['tokens_per_step']:,} tokens",
             "mesh": _mesh(facts),
             "microbatches": f"{facts['microbatches']} of {facts['microbatch']} sequences",

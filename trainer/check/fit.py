@@ -56,6 +56,7 @@ def check(job: Job, layout: Layout, target: Target, mfu: float | None) -> dict[s
         "compiler": target.versions(),
         "parameters": found.program.architecture.parameters,
         "active_parameters": found.program.architecture.parameters - job.model.idle_parameters,
+        "trainable_parameters": found.program.states.trainable_parameters,
         "batch": layout.batch,
         "tokens_per_step": layout.batch * job.tokens_per_sequence,
         "steps": steps,

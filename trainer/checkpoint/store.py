@@ -6,6 +6,7 @@ that is marked as incomplete is ever deleted. A damaged one is moved to `set-asi
 
 import functools
 import time
+from collections.abc import Collection
 from typing import Any
 
 from etils import epath
@@ -67,6 +68,11 @@ class CheckpointStore:
             raise self.unusable(step, fault)
 
     def unusable(self, step: int, fault: str) -> UserError:
+        if step == runs.FROZEN:
+            return UserError(
+                f"The frozen weights in {self._run.checkpoint_folder(step)} cannot be used: "
+                f"{fault}. Every checkpoint needs them, so restore them from a copy of the run."
+            )
         return UserError(
             f"The checkpoint {self._run.checkpoint_folder(step)} cannot be used: {fault}. "
             "Copy it again, or name another step."
@@ -111,9 +117,15 @@ class CheckpointStore:
         return {name: {"bytes": size, "crc32c": checksums[name]} for name, size in sizes.items()}
 
     def commit(
-        self, step: int, config: CheckpointConfig, hashes: dict[str, int], files: dict[str, Any]
+        self,
+        step: int,
+        config: CheckpointConfig,
+        hashes: dict[str, int],
+        files: dict[str, Any],
+        frozen: Collection[str] = (),
     ) -> None:
-        permanent = bool(config.keep_every and step % config.keep_every == 0)
+        """`hashes` also cover the `frozen` weights, which are not among the `files`."""
+        permanent = step == runs.FROZEN or bool(config.keep_every and step % config.keep_every == 0)
         manifest = {
             "format": runs.FORMAT,
             "step": step,
@@ -121,11 +133,25 @@ class CheckpointStore:
             "fingerprint": fingerprint(hashes),
             "hashes": hashes,
             "files": files,
+            **({"frozen": sorted(frozen)} if frozen else {}),
         }
         file = self._run.checkpoint_folder(step) / runs.MANIFEST
         storage.write_json(file, manifest, self._run.guard)
         storage.remove(self._marker(step), self._run.guard)
-        self._recent[step] = permanent
+        if step != runs.FROZEN:
+            self._recent[step] = permanent
+
+    def frozen_names(self, step: int) -> list[str]:
+        """The weights that a valid checkpoint lacks. Raises unless the run has them intact."""
+        manifest = self.manifest(step)
+        if names := manifest.get("frozen", []):
+            self.require_valid(runs.FROZEN)
+            if (
+                not self.manifest(runs.FROZEN).get("hashes", {}).items()
+                <= manifest["hashes"].items()
+            ):
+                raise self.unusable(runs.FROZEN, "it holds those of another run")
+        return names
 
     def delete_outdated(self, keep: int) -> None:
         """Only checkpoints with a valid manifest count towards `keep`, or are deleted."""

@@ -10,11 +10,25 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.stored_arrays import INDEX, DamagedCheckpoint, StoredArrays
 from trainer.distributed.cluster import Cluster
 from trainer.io import storage
-from trainer.runs import Run
+from trainer.runs import FROZEN, Run
 
 _MAX_BYTES_TO_READ_TWICE = 4 * 2**30
 
 _digest = jax.jit(fingerprints.digest)
+
+
+def read_verified(
+    store: CheckpointStore,
+    step: int,
+    wanted: Mapping[str, jax.ShapeDtypeStruct],
+    hashes: Mapping[str, int] | None,
+) -> dict[str, jax.Array]:
+    state = orbax_io.restore(store.arrays_folder(step), {"weights": dict(wanted)})
+    if hashes is not None:
+        for name, found in fingerprints.as_numbers(_digest(state)[1]).items():
+            if found != hashes.get(name):
+                raise store.unusable(step, f"it is damaged, {name} does not match its fingerprint")
+    return state["weights"]
 
 
 class StoredWeights:
@@ -26,6 +40,7 @@ class StoredWeights:
         self._folder = self._store.arrays_folder(step)
         self._store.require_valid(step)
         manifest = self._store.manifest(step)
+        self._frozen = self._store.frozen_names(step)
         self._hashes: dict[str, int] | None = manifest.get("hashes")
         # The first release stored only the fingerprint of the whole state, which is three times the
         # weights. A large checkpoint is verified only by its checksums, if they cover the arrays.
@@ -36,6 +51,9 @@ class StoredWeights:
                 self._hashes = self._hash_everything(manifest["fingerprint"])
             except DamagedCheckpoint as error:
                 raise self._store.unusable(step, f"it is damaged, {error}") from None
+
+    def holds(self, name: str) -> bool:
+        return f"weights.{name}" in (self._hashes or ())
 
     def read(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         """Hashes are of float32, so other dtypes are read and cast one by one, largest first."""
@@ -48,13 +66,10 @@ class StoredWeights:
 
     def _read_float32(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         abstract = {name: like.update(dtype=jnp.float32) for name, like in wanted.items()}
-        state = orbax_io.restore(self._folder, {"weights": abstract})
-        if self._hashes is not None:
-            for name, found in fingerprints.as_numbers(_digest(state)[1]).items():
-                if found != self._hashes.get(name):
-                    fault = f"it is damaged, {name} does not match its fingerprint"
-                    raise self._store.unusable(self._step, fault)
-        return state["weights"]
+        frozen = {name: abstract.pop(name) for name in self._frozen if name in abstract}
+        parts = [(step, part) for step, part in ((self._step, abstract), (FROZEN, frozen)) if part]
+        found = [read_verified(self._store, step, part, self._hashes) for step, part in parts]
+        return {name: weight for part in found for name, weight in part.items()}
 
     def _hash_everything(self, fingerprint: str) -> dict[str, int]:
         folder, cluster = self._folder, self._cluster

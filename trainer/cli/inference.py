@@ -113,13 +113,22 @@ def sample(
 )
 @click.option("--overwrite", is_flag=True, help="Replace an existing model.")
 @click.option("--public", is_flag=True, help="Make a new Hub repository public.")
+@click.option("--adapter", is_flag=True, help="Write only a run's LoRA adapter, for peft.")
 @options.placement_options
 def export(
-    output: str, dtype: str, file_mb: float, overwrite: bool, public: bool, **model: Any
+    output: str,
+    dtype: str,
+    file_mb: float,
+    overwrite: bool,
+    public: bool,
+    adapter: bool,
+    **model: Any,
 ) -> None:
     """Write MODEL, usually a run, as a self-contained Hugging Face model."""
     loaded = api.load(**model, exit_process=os._exit)
-    name = loaded.export(output, dtype=dtype, file_mb=file_mb, overwrite=overwrite, public=public)
+    name = loaded.export(
+        output, dtype=dtype, file_mb=file_mb, overwrite=overwrite, public=public, adapter=adapter
+    )
     if name:
         click.echo(name)
 

@@ -1,7 +1,7 @@
 """The interface of a model family. Its defaults describe a plain decoder with RoPE."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from trainer.config.plugins import Options
@@ -59,6 +59,12 @@ class Family:
         idle = (config.experts or 0) - (config.experts_per_token or 0)
         return idle * self.mlp_parameters(config)
 
+    def matrices(self, config: "ModelConfig") -> dict[str, tuple[int, ...]]:
+        """The shapes of the large weights by name, to size a job that trains only some."""
+        table = config.padded_vocab_size, config.width
+        tables = {"tokens.table": table} | ({} if config.tied_head else {"output.table": table})
+        return tables | block_matrices(config, "blocks", config.n_decoder_layers)
+
     def matrix_parameters(self, config: "ModelConfig") -> int:
         """All parameters but biases, norms and position tables: within 1% for a real model."""
         tables = (1 if config.tied_head else 2) * config.padded_vocab_size * config.width
@@ -75,6 +81,20 @@ class Family:
         scores = sum(causal_scores(length, window) for window in config.windows)
         attention = round(12 * scores * config.heads * config.d_head)
         return 6 * length * (config.n_decoder_layers * layer + head) + attention
+
+
+def block_matrices(
+    config: "ModelConfig", stack: str, layers: int, attentions: Sequence[str] = ("attention",)
+) -> dict[str, tuple[int, ...]]:
+    width, experts = config.width, (config.experts,) if config.experts else ()
+    inner, shared = config.heads * config.d_head, config.n_kv_heads * config.d_head
+    attention = {"query": (width, inner), "key": (width, shared), "value": (width, shared)}
+    attention["output"] = inner, width
+    mlp = dict.fromkeys(("gate", "up") if config.gated_mlp else ("up",), (width, config.d_mlp))
+    mlp["down"] = config.d_mlp, width
+    shapes = {f"mlp.{name}": (*experts, *shape) for name, shape in mlp.items()}
+    shapes |= {f"{a}.{name}": shape for a in attentions for name, shape in attention.items()}
+    return {f"{stack}.{name}.kernel": (layers, *shape) for name, shape in shapes.items()}
 
 
 def causal_scores(length: int, window: int | None) -> float:

@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainer.config import jobfile, plugins
+from trainer.config import jobfile, plugins, trainable
 from trainer.config.compiler_options import CompilerOptions
 from trainer.config.data import SYNTHETIC, DataConfig, one_or_many
 from trainer.config.dpo import DpoConfig
@@ -117,7 +117,7 @@ class Job(Section):
     freeze: Annotated[tuple[str, ...] | None, one_or_many] = None
     """Weights that do not train and have no optimizer state, by name, prefix or glob."""
     frozen_dtype: Literal["float32", "bfloat16"] | None = None
-    """The type in which frozen weights are held and saved. Default: `float32`."""
+    """The type of frozen weights. Default: `float32`, or `bfloat16` for LoRA in that precision."""
     tokenizer: str = "bytes"
     """A tokenizer's file, folder or Hugging Face id, or `bytes`."""
     log_every: PositiveInt = 10
@@ -152,8 +152,15 @@ class Job(Section):
             raise ValueError(
                 "The job has no batch. Set batch, batch_per_device or tokens_per_batch."
             )
-        if self.frozen_dtype and not self.freeze:
-            raise ValueError("frozen_dtype applies to frozen weights. Set freeze, or remove it.")
+        may_have_reference = self.objective == "dpo" or self.objective not in plugins.OBJECTIVES
+        if self.frozen_dtype and not (self.freeze or self.lora or may_have_reference):
+            raise ValueError(
+                "frozen_dtype applies to frozen weights. Set freeze or lora.rank, or remove it."
+            )
+        if self.lora and self.freeze:
+            raise ValueError("LoRA freezes the whole model. Remove freeze, and set lora.targets.")
+        if self.lora and self.optimizer.name == "muon":
+            raise ValueError("Muon is for whole matrices. With LoRA, set optimizer.name=adamw.")
         if self.dpo and self.objective in plugins.OBJECTIVES.keys() - {"dpo"}:
             raise ValueError("dpo.beta applies to DPO. Set objective=dpo, or dpo=null.")
         if self.data.mask_documents and self.objective == "masked_lm":
@@ -177,6 +184,16 @@ class Job(Section):
         return 4 if self.compute_dtype == "float32" else 2
 
     @property
+    def frozen_type(self) -> str:
+        in_bfloat16 = self.lora and self.compute_dtype == "bfloat16"
+        return self.frozen_dtype or ("bfloat16" if in_bfloat16 else "float32")
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether the objective compares the model with the one that the run began with."""
+        return getattr(plugins.load("objective", self.objective, object), "uses_reference", False)
+
+    @property
     def predictions(self) -> int:
         """The most masked tokens per sequence."""
         return self.data.predictions or -(-self.sequence_length * 20 // 128)
@@ -194,7 +211,7 @@ class Job(Section):
 
     @property
     def flops_per_sequence(self) -> int:
-        return self.model.spec.flops_per_sequence(self)
+        return trainable.flops_per_sequence(self)
 
     @property
     def branch_step(self) -> int | None:
@@ -222,14 +239,16 @@ class Job(Section):
         """False where they suit only the model of `init_from`, and so are not yet in `model`."""
         return not _suits_another_model(self.to_dict()["model"], self.overrides)
 
+    def freezes(self, weight: str) -> bool:
+        return any(_covers(pattern, weight) for pattern in self.freeze or ())
+
     def frozen_among(self, weights: Collection[str]) -> frozenset[str]:
-        found: set[str] = set()
+        """Those that `freeze` names."""
         for pattern in self.freeze or ():
-            names = [name for name in weights if fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*")]
-            if not names:
+            if not any(_covers(pattern, name) for name in weights):
                 hint = suggestion(pattern, weights)
                 raise UserError(f"freeze={pattern} matches no weight. {hint}")
-            found.update(names)
+        found = set(filter(self.freezes, weights))
         if len(found) == len(weights):
             raise UserError("freeze matches every weight, which leaves nothing to train.")
         return frozenset(found)
@@ -294,6 +313,10 @@ def load_job(job: str | Mapping[str, Any], overrides: jobfile.Changes = ()) -> J
     loaded = validate(Job, values)
     loaded._overrides = own
     return loaded
+
+
+def _covers(pattern: str, weight: str) -> bool:
+    return fnmatch.fnmatchcase(f"{weight}.", f"{pattern}.*")
 
 
 def _suits_another_model(model: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:

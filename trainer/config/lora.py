@@ -1,11 +1,17 @@
-"""The `lora.*` keys of a job."""
+"""The `lora.*` keys of a job, and the layers that they select."""
 
+import re
+from collections.abc import Collection
 from typing import Annotated
 
 from pydantic import PositiveFloat, PositiveInt
 
 from trainer.config.data import one_or_many
+from trainer.config.model import ModelConfig
 from trainer.config.schema import Section
+from trainer.errors import UserError, suggestion
+
+_EVERY_LINEAR = "all-linear"  # peft's word for the default
 
 
 class LoraConfig(Section):
@@ -14,8 +20,31 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """The adapter's output is scaled by alpha / rank (`lora_alpha`). Default: twice the rank."""
     targets: Annotated[tuple[str, ...] | None, one_or_many] = None
-    """The layers to adapt (`target_modules`), such as [query, value]. Default: all linear ones."""
+    """The layers to adapt (`target_modules`). Default: the blocks' linear ones, except experts."""
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha else 2.0
+
+    def select(self, model: ModelConfig, layers: Collection[str]) -> list[str]:
+        """Those of `layers` that a target names, by a part of our name or of transformers'."""
+        theirs = model.adapter.modules_of(model) if model.spec.hf else {}
+        names = {n: f".{n}. .{theirs.get(n, n)}.".replace(".{}", "") for n in layers}
+        chosen: set[str] = set()
+        for target in self.targets or (_EVERY_LINEAR,):
+            if target == _EVERY_LINEAR:
+                chosen.update(name for name in layers if not is_expert(model, name))
+            elif found := [name for name in layers if f".{target}." in names[name]]:
+                chosen.update(found)
+            else:
+                last = sorted({*re.findall(r"(\w+)\.(?: |$)", " ".join(names.values()))})
+                listed = f"Choose from {', '.join(last)}, or a group such as attention or mlp."
+                raise UserError(
+                    f"lora.targets={target:.100} matches no linear layer in the blocks of a "
+                    f"{model.family} model. {suggestion(target, last, listed)}"
+                )
+        return [name for name in layers if name in chosen]
+
+
+def is_expert(model: ModelConfig, layer: str) -> bool:
+    return bool(model.experts) and layer in ("blocks.mlp.gate", "blocks.mlp.up", "blocks.mlp.down")

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -90,7 +91,7 @@ def load(key: str, name: str, base: type[T]) -> type[T]:
     module_name, _, attributes = _REGISTRIES[key].get(name, name).partition(":")
     module = sys.modules.get(module_name) or _import(module_name, f"{key}={name}")
     if isinstance(found := _attribute(module, attributes), type) and issubclass(found, base):
-        missing = [each for each in base.__annotations__ if not hasattr(found, each)]
+        missing = [each for each in inspect.get_annotations(base) if not hasattr(found, each)]
         if missing := missing or sorted(getattr(found, "__abstractmethods__", ())):
             raise NotLoaded(f"{key}={name}: the class must define {', '.join(missing)}.")
         return found

@@ -16,14 +16,24 @@ _TASKS = {"decoder": "text-generation", "encoder": "fill-mask"}
 
 
 def model_card(
-    title: str, source: Source, parameters: int, dtype: str, tokenizer_class: str = "AutoTokenizer"
+    title: str,
+    source: Source,
+    parameters: int,
+    dtype: str,
+    tokenizer_class: str = "AutoTokenizer",
+    is_adapter: bool = False,
 ) -> str:
     model, config = source.model, source.model.adapter.write(source.model)
     (model_class,) = config["architectures"]
-    origin = source.run.job().init_from if isinstance(source, Checkpoint) else source.name
-    base = origin if origin and _is_hub_id(origin) else None
+    origin, base = _origin(source), base_model(source)
+    loading = [f"model = {model_class}.from_pretrained(name)"]
+    if is_adapter:
+        loading = [
+            f'base = {model_class}.from_pretrained("{base or "THE MODEL THAT IT STARTED FROM"}")',
+            "model = PeftModel.from_pretrained(base, name)",
+        ]
     header = {
-        "library_name": "transformers",
+        "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": _TASKS.get(model.spec.kind),
         "base_model": base,
         "tags": [config["model_type"], "meshpod"],
@@ -45,14 +55,25 @@ def model_card(
         "| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items()),
         "\n## Use\n\n```python",
+        *(["from peft import PeftModel"] if is_adapter else []),
         f"from transformers import {tokenizer_class}, {model_class}\n",
         'name = "."  # this folder, or its id on the Hugging Face Hub',
         f"tokenizer = {tokenizer_class}.from_pretrained(name)",
-        f"model = {model_class}.from_pretrained(name)",
+        *loading,
         "```\n",
         "`sha256sum -c SHA256SUMS` checks a download.\n",
     ]
     return "\n".join(lines)
+
+
+def base_model(source: Source) -> str | None:
+    """The Hub id of the model that the weights started from, if it has one."""
+    origin = _origin(source)
+    return origin if origin and _is_hub_id(origin) else None
+
+
+def _origin(source: Source) -> str | None:
+    return source.run.job().init_from if isinstance(source, Checkpoint) else source.name
 
 
 def _is_hub_id(origin: str) -> bool:
@@ -72,6 +93,8 @@ def _training(source: Checkpoint) -> dict[str, str]:
         "Training": f"{source.step:,} steps of {batch:,} sequences of {length:,} tokens",
         "Optimizer": f"{job.optimizer.name}, at a rate of {job.optimizer.learning_rate:g}",
     }
+    if job.lora:
+        facts["LoRA"] = f"rank {job.lora.rank}, alpha {job.lora.scale * job.lora.rank:g}"
     if job.epochs and (epoch := source.run.required_description().get("epoch")):
         facts["Epochs"] = f"{source.step * batch / epoch:,.2f}"
     with MetricsTable(metrics.stream(source.run)) as table:

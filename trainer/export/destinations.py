@@ -10,13 +10,14 @@ from pathlib import Path
 from trainer.config.data import ALL_TOKENIZER_FILES, HUB_PREFIX
 from trainer.errors import UserError
 from trainer.hf import generation_settings
+from trainer.hf.folder import ADAPTER_CONFIG
 from trainer.io import files, storage
 
 # Files of an earlier export that transformers would load instead of the new ones.
-_SUPERSEDED = ["model.safetensors*", "model-*-of-*.safetensors"]
+_SUPERSEDED = ["model.safetensors*", "model-*-of-*.safetensors", "adapter_model.safetensors"]
 _SUPERSEDED += [*ALL_TOKENIZER_FILES, generation_settings.FILE]
 # Sent last, so that an interrupted export cannot be taken for a model.
-_LAST = "config.json"
+_LAST = ["config.json", ADAPTER_CONFIG]
 
 
 def destination(output: str, overwrite: bool, public: bool) -> "FolderDestination | HubDestination":
@@ -50,9 +51,9 @@ class FolderDestination:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=same_disk) as staged:
             yield Path(staged)
             for name in storage.children(self._folder):
-                if any(fnmatch.fnmatch(name, pattern) for pattern in [_LAST, *_SUPERSEDED]):
+                if any(fnmatch.fnmatch(name, pattern) for pattern in [*_LAST, *_SUPERSEDED]):
                     storage.remove(self._folder / name)
-            for name in sorted(os.listdir(staged), key=lambda name: name == _LAST):
+            for name in sorted(os.listdir(staged), key=lambda name: name in _LAST):
                 files.publish(os.path.join(staged, name), os.fspath(self._folder / name))
 
 
@@ -77,7 +78,7 @@ class HubDestination:
                     repo_id=self.name,
                     folder_path=staged,
                     commit_message="Export from meshpod",
-                    delete_patterns=_SUPERSEDED,
+                    delete_patterns=[*_LAST, *_SUPERSEDED],
                 )
 
     @contextlib.contextmanager

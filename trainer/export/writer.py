@@ -51,7 +51,7 @@ def hf_tensors(architecture: Architecture, rules: Rules, read: Reader) -> Tensor
         for layer in range(shape[0] if stacked else 1):
             parts = [gather(weights[name], layer if stacked else None) for name in names]
             arrays = [np.asarray(part)[unpadded] for part in parts]
-            whole = _side_by_side(arrays, location.groups)
+            whole = side_by_side(arrays, location.groups)
             for expert in np.ndindex(experts):
                 tensor = whole[expert]
                 index = (layer, *expert) if stacked else expert
@@ -61,7 +61,7 @@ def hf_tensors(architecture: Architecture, rules: Rules, read: Reader) -> Tensor
         yield from layers(pattern, names)
 
 
-def _side_by_side(arrays: list[np.ndarray], groups: int) -> np.ndarray:
+def side_by_side(arrays: list[np.ndarray], groups: int) -> np.ndarray:
     if len(arrays) == 1:
         return arrays[0]
     outer = arrays[0].shape[:-1]
@@ -81,18 +81,24 @@ class Export:
             settings = settings.ending_with(self.tokenizer.eos_id)
         converted = ((name, self._converted(name, array)) for name, array in tensors)
         _write_weights(converted, folder, file_bytes)
-        _write_json(folder / "config.json", self._config() | settings.config)
+        write_json(folder / "config.json", self._config() | settings.config)
         if settings.generation_config is not None:
-            _write_json(folder / generation_settings.FILE, settings.generation_config)
+            write_json(folder / generation_settings.FILE, settings.generation_config)
+        self._finish(folder, title, self.architecture.parameters)
+
+    def _finish(self, folder: Path, title: str, parameters: int) -> None:
+        """Adds the tokenizer, the model card and the checksums."""
         for name, content in exported_files(self.tokenizer, self.source.model).items():
             (folder / name).write_bytes(content)
         loader = loading_class(self.tokenizer, self.source.model)
-        card = model_card(title, self.source, self.architecture.parameters, self.dtype, loader)
-        (folder / "README.md").write_bytes(card.encode())
+        (folder / "README.md").write_bytes(self._card(title, parameters, loader).encode())
         sums = [f"{_sha256(file)}  {file.name}\n" for file in sorted(folder.iterdir())]
         (folder / CHECKSUMS).write_bytes("".join(sums).encode())
         for file in folder.glob("*.safetensors"):  # safetensors makes them private
             shutil.copymode(folder / CHECKSUMS, file)
+
+    def _card(self, title: str, parameters: int, loader: str) -> str:
+        return model_card(title, self.source, parameters, self.dtype, loader)
 
     def _converted(self, name: str, array: np.ndarray) -> np.ndarray:
         dtype = jnp.dtype(self.dtype)
@@ -144,10 +150,10 @@ def _write_weights(tensors: Tensors, folder: Path, limit: int) -> None:
         where |= dict.fromkeys(names, file.name)
     if count > 1:
         index = {"metadata": {"total_size": total}, "weight_map": where}
-        _write_json(folder / "model.safetensors.index.json", index)
+        write_json(folder / "model.safetensors.index.json", index)
 
 
-def _write_json(file: Path, value: Any) -> None:
+def write_json(file: Path, value: Any) -> None:
     file.write_bytes(json.dumps(value, indent=2, sort_keys=True).encode() + b"\n")
 
 

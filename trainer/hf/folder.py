@@ -9,6 +9,8 @@ from trainer.errors import Exit, UserError
 from trainer.io import files
 from trainer.io.hub_copies import find_copy
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 class HubUnreachable(UserError):
     """Reported like a user's mistake, but a retry may succeed."""

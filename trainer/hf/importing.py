@@ -55,7 +55,7 @@ class Importer:
         self._adapter = adapter = architecture.config.adapter
         self._found = {adapter.respell(n): t for n, t in _tensors(source.folder).items()}
         self._unused = {n for n in self._found if not re.search(adapter.not_weights, n)}
-        self._pieces = {name: self._find(name) for name in architecture.shapes}
+        self._pieces = {name: self._find(name) for name in architecture.own_weights}
         self.absent = [name for name, pieces in self._pieces.items() if not pieces]
         self._require_all_used()
 

@@ -11,7 +11,7 @@ from trainer.config.model import ModelConfig, family_named
 from trainer.config.plugins import FAMILIES, OBJECTIVES
 from trainer.config.schema import validate
 from trainer.errors import UserError
-from trainer.hf.folder import ModelFolder, read_json
+from trainer.hf.folder import ADAPTER_CONFIG, ModelFolder, read_json
 from trainer.hf.generation_settings import GenerationSettings
 from trainer.runs import Run, named_checkpoint
 
@@ -91,6 +91,11 @@ def _checkpoint(name: str, run: Run, step: int | None) -> Checkpoint:
 def _published(name: str) -> Published:
     folder = ModelFolder(name)
     found = folder.first(["config.json"])
+    if found is None and folder.first([ADAPTER_CONFIG]):
+        raise UserError(
+            f"{name} is a LoRA adapter without its model. Name the run that trained it, or an "
+            "export that was made without --adapter."
+        )
     if found is None:
         hub = ", and the Hugging Face Hub gave no such model (a private one needs HF_TOKEN)"
         raise UserError(

@@ -25,7 +25,7 @@ def measure(
         devices, tokens = session.accelerator.devices, session.job.tokens_per_sequence
         per_device = min(_TOKENS_PER_DEVICE // tokens, len(examples) // devices)
         program = session.program({"batch": devices * max(per_device, 1)})
-        weights = session.weights(program)
+        weights = session.weights_with_reference(program)
         session.watchdog.expect("compilation")
         step = session.cached(("eval", program), lambda: program.compile(program.lower_eval_step()))
         batch, done = program.layout.batch, itertools.count(1)

@@ -29,7 +29,7 @@ from trainer.training.step import Program
 
 # The job keys, and sections, that apply to a trained model.
 SETTINGS = [*TASK_KEYS, "objective_options", "tokenizer", "precision", "attention", "batch", "mesh"]
-SETTINGS += ["data", "hang_seconds", "compilation_cache", "compiler_options"]
+SETTINGS += ["data", "hang_seconds", "compilation_cache", "compiler_options", "dpo"]
 
 T = TypeVar("T")
 
@@ -121,6 +121,17 @@ class InferenceSession:
         key = "weights", program.rules.mesh, *(like.dtype for like in wanted.values())
         return self.cached(key, lambda: self.reader(program)(wanted))
 
+    def weights_with_reference(self, program: Program) -> Weights:
+        """What the objective's loss needs: the weights, and those of any reference model."""
+        source, objective = self.source, program.job.objective
+        has_reference = isinstance(source, Checkpoint) and source.run.job().uses_reference
+        if program.job.uses_reference and not has_reference:
+            raise UserError(
+                f"objective={objective} needs a reference model, which {source.name} lacks. Name "
+                "a run that trained with it, or set another objective."
+            )
+        return self.weights(program, program.states.abstract_weights())
+
     def sets(self, key: str) -> bool:
         return any(given.partition(".")[0] == key for given in self.changes)
 
@@ -157,6 +168,8 @@ class InferenceSession:
             job = source.run.job()
             data = job.data.model_dump(mode="json", exclude={"max_validation_samples"})
             values |= {"data": data, "precision": job.compute_dtype}
+            if job.dpo and self.changes.get("objective", job.objective) == job.objective:
+                values["dpo"] = job.dpo.model_dump()
         if self.accelerator.platform == "cpu":  # where narrower types are only slower
             values["precision"] = "float32"
         return values

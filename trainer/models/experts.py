@@ -12,7 +12,7 @@ from trainer.config.model import ModelConfig
 from trainer.models import routing
 from trainer.models.context import Context
 from trainer.models.grouped_matmul import grouped_matmul
-from trainer.models.layers import ACTIVATIONS, MATMUL, ROUTED, normal, weight
+from trainer.models.layers import ACTIVATIONS, MATMUL, ROUTED, Linear, normal, weight
 from trainer.models.stack import Counts
 from trainer.parallel.sharding import Axes
 
@@ -20,9 +20,13 @@ _UP: Axes = ("experts", "width", "mlp")
 _DOWN: Axes = ("experts", "mlp", "width")
 
 
-class Matrices(nnx.Module):
+class Matrices(Linear):
     def __init__(self, shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs) -> None:
         self.kernel = weight(normal(rngs, shape, std), *axes)
+
+    def __call__(self) -> jax.Array:
+        """An adapter is merged on each use, so that there is still one grouped matmul."""
+        return self.kernel[...] if self.lora is None else self.lora.merged_into(self.kernel[...])
 
 
 class Experts(nnx.Module):
@@ -42,7 +46,7 @@ class Experts(nnx.Module):
     ) -> tuple[jax.Array, dict[str, Any]]:
         """Also returns the load-balancing loss and the load. Segment 0 counts in neither."""
         config, x = self.config, context.whole_sequence(x)
-        router = self.router.kernel[...].astype(x.dtype)
+        router = self.router().astype(x.dtype)
         logits = jnp.matmul(x, router, preferred_element_type=jnp.float32)
         probabilities = jax.nn.softmax(context.whole_sequence(logits))
         choices = self._choose(probabilities, context)
@@ -107,7 +111,7 @@ class Experts(nnx.Module):
         if rules.layout.remat == "none":  # or every layer would keep its gathered weights
             keep = jax.checkpoint_policies.save_only_these_names(MATMUL)
             mix = jax.checkpoint(mix, policy=keep, prevent_cse=not context.scan_layers)
-        shards = tuple(part.kernel[...].astype(x.dtype) for part in (self.gate, self.up, self.down))
+        shards = tuple(part().astype(x.dtype) for part in (self.gate, self.up, self.down))
         return checkpoint_name(context.stream(mix(shards, x, scores, choices).sum(axis=0)), MATMUL)
 
 

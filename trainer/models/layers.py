@@ -44,7 +44,28 @@ def softcapped(x: jax.Array, cap: float | None) -> jax.Array:
     return cap * jnp.tanh(x / cap) if cap else x
 
 
-class Dense(nnx.Module):
+class LowRank(nnx.Module):
+    """The part of a LoRA adapter that belongs to one layer."""
+
+    def __init__(self, a: jax.Array, b: jax.Array, scale: float) -> None:
+        self.a, self.b, self.scale = nnx.data(a), nnx.data(b), scale
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        thin = context.rules.constrain(x @ self.a.astype(x.dtype), "batch", "length", None)
+        return (thin * self.scale) @ self.b.astype(x.dtype)
+
+    def merged_into(self, kernel: jax.Array) -> jax.Array:
+        return kernel + self.scale * jnp.matmul(self.a, self.b, precision="highest")
+
+
+class Linear(nnx.Module):
+    """A layer that LoRA can adapt."""
+
+    kernel: nnx.Param
+    lora: LowRank | None = None
+
+
+class Dense(Linear):
     def __init__(
         self, shape: tuple[int, int], axes: Axes, *, std: float, bias: bool, rngs: nnx.Rngs
     ) -> None:
@@ -56,6 +77,8 @@ class Dense(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, name: str = MATMUL) -> jax.Array:
         y = context.matmul(x, self.kernel[...])
         y = context.rules.constrain(y, "batch", *self.output_axes)
+        if self.lora is not None:
+            y += context.rules.constrain(self.lora(x, context), "batch", *self.output_axes)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         return checkpoint_name(y, name)

@@ -7,6 +7,7 @@ import math
 
 from trainer.config.hardware import GIB, Accelerator
 from trainer.config.job import Job
+from trainer.config.trainable import count_parameters
 from trainer.parallel.attention_plan import LANES, plan_attention
 from trainer.parallel.expert_plan import ROUND_CAPACITY, TILES_PER_EXPERT, plan_experts
 from trainer.parallel.layout import Layout
@@ -88,7 +89,7 @@ def offloaded_bytes(job: Job, layout: Layout, kept: tuple[str, ...] | None = Non
 
 
 def optimizer_bytes(job: Job, layout: Layout) -> float:
-    moments = 0.0 if job.optimizer.name == "adafactor" else 8 * parameters_held(job, layout)
+    moments = 0.0 if job.optimizer.name == "adafactor" else 8 * parameters_held(job, layout)[0]
     if job.optimizer.name == "muon":  # which keeps one moment of the blocks' matrices
         moments *= 1 - hidden_parameters(job) / job.model.matrix_parameters / 2
     return moments / (layout.size("replica") if layout.shard_optimizer else 1)
@@ -104,7 +105,8 @@ def hidden_parameters(job: Job) -> int:
 def state_bytes(job: Job, layout: Layout) -> float:
     """Weights, their gradients and the optimizer's state: no layout can do with less."""
     optimizer = 0 if job.optimizer.offload else optimizer_bytes(job, layout)
-    return 8 * parameters_held(job, layout) + optimizer
+    trainable, frozen = parameters_held(job, layout)
+    return 8 * trainable + (4 if job.frozen_type == "float32" else 2) * frozen + optimizer
 
 
 def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float:
@@ -119,16 +121,20 @@ def estimated_bytes(job: Job, layout: Layout, accelerator: Accelerator) -> float
     activations = item * tokens * kept * in_flight * layers
 
     # The cast weights, and a second gradient while microbatches are summed.
-    copies = parameters_held(job, layout) * (item + (4 if layout.microbatches > 1 else 0))
+    trainable, frozen = parameters_held(job, layout)
+    copies = trainable * (item + (4 if layout.microbatches > 1 else 0))
+    copies += 0 if job.frozen_type == job.compute_dtype else item * frozen
     # With FSDP: this layer's whole weights, their gradient, and the next layer's.
     layer = item * parameters_used(job, layout) * stage / model.layers
-    one_block = item * tokens * working + (3 * layer if layout.weight_shards > 1 else 0)
+    gathered = (2 + trained_share(job)) * layer if layout.weight_shards > 1 else 0
+    one_block = item * tokens * working + gathered
     if model.experts:
         # The gradient that rounds add to, or the batched matmul's copies of the three matrices.
         is_batched = plan_experts(job, accelerator).kernel == "batched"
         one_block += layer * ((layout.size("expert") > 1) + is_batched * (TILES_PER_EXPERT + 1))
     rows = model.padded_vocab_size // tensor
-    loss = 10 * rows * (min(tokens, tokens_per_loss_chunk(rows, model.width)) + model.width)
+    loss = 10 * rows * min(tokens, tokens_per_loss_chunk(rows, model.width))
+    loss += (10 if count_parameters(job).head_trains else item) * rows * model.width
     return state_bytes(job, layout) + activations + copies + max(one_block, loss)
 
 
@@ -164,5 +170,13 @@ def block_elements(
     return kept, 4 * stream + 2 * model.width + 3 * attention + mlp + 2 * scores
 
 
-def parameters_held(job: Job, layout: Layout) -> float:
-    return job.model.matrix_parameters / (layout.weight_shards * layout.size("tensor", "stage"))
+def parameters_held(job: Job, layout: Layout) -> tuple[float, float]:
+    """The trainable and the frozen ones that a device stores."""
+    parameters, shards = count_parameters(job), layout.weight_shards
+    shards *= layout.size("tensor", "stage")
+    return parameters.trainable / shards, parameters.frozen / shards
+
+
+def trained_share(job: Job) -> float:
+    """The size of the gradient, over that of the model."""
+    return count_parameters(job).trainable / job.model.matrix_parameters

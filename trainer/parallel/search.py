@@ -64,14 +64,11 @@ def smaller_layout(job: Job, accelerator: Accelerator, failed: Layout) -> Layout
 def require_plausible_fit(job: Job, accelerator: Accelerator) -> None:
     """Refuse a job whose weights, gradients and optimizer state alone overflow a device."""
     needed = min(memory.state_bytes(job, layout) for layout in candidates(job, accelerator))
-    if job.freeze:  # only the built model knows how much is frozen, so count just the weights
-        item = 2 if job.frozen_dtype == "bfloat16" else 4
-        needed = item * job.model.matrix_parameters / accelerator.devices
     if accelerator.memory and needed > accelerator.memory:
         raise UserError(
             f"The model cannot fit on {accelerator.name}: weights, gradients and optimizer state "
             f"alone need {needed / GIB:.0f} GiB per device, of {accelerator.memory / GIB:.0f} GiB. "
-            "Use more devices, a mesh with more fsdp, or optimizer.name=adafactor; "
+            "Use more devices, a mesh with more fsdp, lora.rank or optimizer.name=adafactor; "
             "`trainer check` proposes settings."
         )
 

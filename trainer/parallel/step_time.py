@@ -95,7 +95,8 @@ class Predictor:
         passes = (3 * sum(costs.values()) + again) / sum(sizes.values())
         if self.job.precision in self.accelerator.speeds.faster_types:
             passes = passes / 2 + (0.5 if self.job.precision == "int8" else 0)  # see quantized.py
-        return (blocks * passes / 3 + head) / (self._flops * self.constants.matmul_rate)
+        flops = blocks * passes / 3 + head + self._other_flops
+        return flops / (self._flops * self.constants.matmul_rate)
 
     def _grouped_slowdown(self, layout: Layout) -> float:
         """The experts' time over that of plain matmuls, if their load is even."""
@@ -130,7 +131,13 @@ class Predictor:
         targets = job.predictions if model.spec.kind == "encoder" else job.sequence_length
         head = 6 * targets * model.padded_vocab_size * model.width
         scores = sum(kind.layers * kind.scores() for kind in _attentions(job))
-        return max(0, job.flops_per_sequence - head - 12 * scores * self._widths["attended"]), head
+        whole = model.spec.flops_per_sequence(job)
+        return max(0, whole - head - 12 * scores * self._widths["attended"]), head
+
+    @functools.cached_property
+    def _other_flops(self) -> float:
+        """What an adapter or a reference model adds to a sequence, less what freezing saves."""
+        return self.job.flops_per_sequence - self.job.model.spec.flops_per_sequence(self.job)
 
     @functools.cached_property
     def _attention(self) -> tuple[float, ...]:
@@ -173,7 +180,7 @@ class Predictor:
         moved = self._item * tokens * elements
 
         used = memory.parameters_used(job, layout)
-        held = memory.parameters_held(job, layout)
+        held, _ = memory.parameters_held(job, layout)
         moved += layout.microbatches * 3 * self._item * used  # which slows small microbatches
         moved += (layout.microbatches - 1) * 10 * held  # summing gradients in float32
         moved += _OPTIMIZER_BYTES * held / (layout.size("replica") if layout.shard_optimizer else 1)
@@ -191,14 +198,15 @@ class Predictor:
         each_way = network.gather(weights - experts, *WEIGHT_SHARD_AXES, count=matrices)
         each_way *= layout.microbatches
         # Each layer's weights arrive during the layer before. The gradients' sum is waited for.
-        exposed = each_way + max(0, 2 * each_way - busy * self.constants.link_rate)
+        trained, gathers = memory.trained_share(job), 2 + job.uses_reference
+        exposed = trained * each_way + max(0, gathers * each_way - busy * self.constants.link_rate)
         if experts:  # gathered by the layer itself, so nothing is counted on to hide them
             held = experts / layout.size("expert")
             gather = network.gather(held, *EXPERT_SHARD_AXES, count=matrices / 2)
-            exposed += 3 * layout.microbatches * gather
+            exposed += (gathers + trained) * layout.microbatches * gather
         # Gradients that were summed over microbatches, and updated shards, travel in float32.
         exchanges = 4 if layout.microbatches > 1 else 3 if layout.shard_optimizer else 2
-        exposed += exchanges * network.gather(weights / layout.weight_shards, "replica")
+        exposed += exchanges * network.gather(trained * weights / layout.weight_shards, "replica")
 
         tokens = layout.batch * job.tokens_per_sequence / layout.data_parallel
         column = self._item * tokens / layout.size("context") * job.model.layers / stages

@@ -20,6 +20,7 @@ FORMAT = 1
 MANIFEST = "complete.json"
 ARRAYS = "state"
 INCOMPLETE = "incomplete"  # marks a checkpoint that is being written or deleted
+FROZEN = 0  # in place of a step: the weights that never change, stored once like a checkpoint
 
 _PARALLEL_READS = 32
 _JSON = pydantic.TypeAdapter(dict[str, Any])
@@ -75,6 +76,7 @@ class _Manifest(_Record):
     fingerprint: str
     files: dict[str, _FileEntry]
     hashes: dict[str, int] = {}
+    frozen: list[str] = []
 
 
 class _DamagedRecord(UserError):
@@ -139,7 +141,7 @@ class Run:
             return {}
 
     def checkpoint_folder(self, step: int) -> epath.Path:
-        return self.checkpoints_folder / str(step)
+        return self.folder / "frozen" if step == FROZEN else self.checkpoints_folder / str(step)
 
     def begun_checkpoints(self) -> list[int]:
         return _steps(storage.children(self.checkpoints_folder))
@@ -175,7 +177,7 @@ class Run:
 
     def find_checkpoint(self, step: int | None) -> int:
         """`step` if its checkpoint is complete. With None, the newest step that is."""
-        if step is not None and self.manifest(step):
+        if step and self.manifest(step):
             return step
         damaged = None
         for begun in reversed(self.begun_checkpoints()):

@@ -13,6 +13,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.stored_arrays import StoredArrays
 from trainer.config.job import CheckpointConfig
 from trainer.distributed.cluster import Cluster
+from trainer.runs import FROZEN
 from trainer.tracking.group import TrackerGroup
 from trainer.training.state import State
 
@@ -28,12 +29,40 @@ class Checkpointer:
     trackers: TrackerGroup
     newest: int
     """The step of the newest complete checkpoint, or 0."""
+    frozen: frozenset[str] = frozenset()
+    """The weights that are stored once, apart from the checkpoints."""
     _finite: Future[bool] = dataclasses.field(default_factory=Future)
     _trains: Future[bool] = dataclasses.field(default_factory=Future)
+
+    def lacks_frozen(self) -> bool:
+        """Until a checkpoint depends on them, each attempt stores the ones that it started with."""
+        if not self.frozen:
+            return False
+        return not (self.newest and self.store.manifest(self.newest).get("frozen"))
+
+    def begin_frozen(self, stored: State, hashes: Any) -> None:
+        store, folder = self.store, self.store.arrays_folder(FROZEN)
+        part, hashes = (
+            {"weights": {name: tree["weights"][name] for name in self.frozen}}
+            for tree in (stored, hashes)
+        )
+        numbers = fingerprints.as_numbers(hashes)
+
+        def finish() -> None:
+            files = store.list_files(FROZEN)
+            if self.cluster.is_leader:
+                StoredArrays.at(folder).require_readable(numbers)
+                store.commit(FROZEN, self.config, numbers, files)
+
+        self.cluster.from_leader("save", lambda: store.delete(FROZEN))
+        self.cluster.from_leader("save", lambda: store.mark_incomplete(FROZEN))
+        self.saver.save(folder, part, then=finish)
 
     def begin(self, step: int, stored: State, hashes: Any) -> None:
         """Returns once the state is copied to the host. `wait` for the last save first."""
         store, folder = self.store, self.store.arrays_folder(step)
+        weights = stored["weights"]
+        stored = {**stored, "weights": {n: w for n, w in weights.items() if n not in self.frozen}}
         names, numbers = list(fingerprints.by_name(stored)), fingerprints.as_numbers(hashes)
         self._finite, self._trains = Future(), Future()
 
@@ -71,7 +100,7 @@ class Checkpointer:
             self.store.delete(step)
             return
         self.trackers.flush()  # so that a resumed run has no gap in its metrics
-        self.store.commit(step, self.config, hashes, files)
+        self.store.commit(step, self.config, hashes, files, self.frozen)
         self.trackers.update(checkpoint=step)
         self.trackers.log("checkpoint", step)
         if self._trains.result():

@@ -7,6 +7,7 @@ from trainer import runs
 from trainer.config.dpo import DpoConfig
 from trainer.config.job import Job
 from trainer.config.model import DROPOUTS
+from trainer.config.trainable import adapted_layers
 from trainer.distributed import lease
 from trainer.errors import UserError
 from trainer.io import storage
@@ -40,7 +41,10 @@ def of_job(job: Job, batch: int, tokenizer: str, step: int = 0) -> dict[str, Any
         "objective_options": create_objective(job).options,
         "dpo.beta": (job.dpo or DpoConfig()).beta,
         "freeze": sorted(set(job.freeze or ())),
-        "frozen_dtype": job.frozen_dtype or "float32",
+        "frozen_dtype": job.frozen_type,
+        "lora.rank": job.lora and job.lora.rank,
+        "lora.alpha": job.lora and job.lora.scale * job.lora.rank,
+        "lora.targets": job.lora and sorted(adapted_layers(job) or job.lora.targets or ()),
         "batch": batch,
         "data.mask_documents": bool(job.data.mask_documents),
         "data.weights": weights if len(weights := _trimmed(job.data.weights or ())) > 1 else None,

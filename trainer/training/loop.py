@@ -71,6 +71,11 @@ class Loop:
         last = job.total_steps(size)
         feed = batches(self.data.train, range(start, last), size, self.program.batch_sharding)
         unread: Metrics | None = None
+        if self.checkpointer.lacks_frozen():  # now, since a preemption would leave too little time
+            self.watchdog.expect("saving the frozen weights")
+            stored = self.program.states.to_stored(state)
+            self.checkpointer.begin_frozen(stored, self.compiled.digest(stored)[1])
+            del stored
         if self.checkpointer.newest < start:  # a new branch, whose parent may delete its checkpoint
             self._save(start, state)
         with contextlib.closing(feed), contextlib.closing(self.profiler):

@@ -7,9 +7,12 @@ from trainer.config.data import is_hub_id
 from trainer.config.job import Job, load_job
 from trainer.config.model import DROPOUTS, ModelConfig
 from trainer.config.schema import validate
+from trainer.config.trainable import adapted_layers
+from trainer.data.chat.loading import use_chat_template
 from trainer.data.tokenizers import Tokenizer, load_tokenizer
 from trainer.errors import UserError
 from trainer.hf.source import Source, open_source
+from trainer.io import files
 from trainer.objectives import create_objective
 from trainer.runs import Run
 
@@ -21,6 +24,8 @@ def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
     earlier = resuming and resuming.job()
     if not job.dropout_rng:  # the first release had only Threefry, and recorded nothing
         job = job.replace({"dropout_rng": earlier.dropout_rng or "threefry" if earlier else "hash"})
+    if job.lora and not job.frozen_dtype:  # recorded, since a resume may change the precision
+        job = job.replace({"frozen_dtype": (earlier or job).frozen_type})
     if job.init_from and resuming and earlier and earlier.init_from == job.init_from:
         job, warning = resumable(job, resuming)
         if warning:
@@ -29,11 +34,15 @@ def resolve(job: Job, resuming: Run | None = None) -> tuple[Job, Tokenizer]:
     elif job.init_from:
         source = open_source(job.init_from)
         job = with_model(job, source.model).replace({"tokenizer": _tokenizer_of(source, job)})
+    template = job.data.chat_template
     if resuming and earlier and earlier.tokenizer == job.tokenizer:
         tokenizer = load_tokenizer(str(resuming.tokenizer_folder))
+        # The run has its own copy. A file that is still there is read, to notice an edit.
+        if template and template == earlier.data.chat_template and not files.stat(template):
+            template = None
     else:
         tokenizer = load_tokenizer(job.tokenizer)
-    return completed(job, tokenizer), tokenizer
+    return completed(job, tokenizer), use_chat_template(tokenizer, template)
 
 
 def resolve_architecture(job: Job) -> Job:
@@ -63,7 +72,9 @@ def completed(job: Job, tokenizer: Tokenizer | None) -> Job:
         sizes["input_length"] = job.encoder_length
     else:
         sizes["model.max_positions"] = model.max_positions or job.sequence_length
-    return job.replace(sizes | {"objective_options": options or None})
+    job = job.replace(sizes | {"objective_options": options or None})
+    adapted_layers(job)  # which refuses a target that matches nothing
+    return job
 
 
 def stretched(model: ModelConfig, length: int) -> ModelConfig:

@@ -182,8 +182,10 @@ class TrainingSession:
     def _compile(self, program: Program, validates: bool) -> tuple[Program, Compiled]:
         """The layout came from an estimate of memory. If the compiler disagrees, take a smaller."""
         job, layout, accelerator = program.job, program.layout, program.accelerator
+        size, trainable = program.architecture.parameters, program.states.trainable_parameters
+        part = f" ({trainable:,} trainable)" if trainable != size else ""
         self.cluster.say(
-            f"{program.architecture.parameters:,} parameters on {accelerator.name}: "
+            f"{size:,} parameters{part} on {accelerator.name}: "
             f"{layout.describe()}, {program.context.attention.kernel} attention."
         )
         self.watchdog.expect("compilation")
@@ -211,7 +213,7 @@ class TrainingSession:
         reporter = Reporter(self.trackers, program, start, self.began)
         saver = orbax_io.Saver(self.watchdog, job.hang_seconds)
         self.checkpointer = Checkpointer(
-            job.checkpoint, self.store, saver, cluster, self.trackers, saved
+            job.checkpoint, self.store, saver, cluster, self.trackers, saved, program.states.frozen
         )
         return Loop(
             program=program,

@@ -5,9 +5,10 @@ import jax
 from trainer.checkpoint import fingerprints, orbax_io
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.stored_arrays import DamagedCheckpoint
+from trainer.checkpoint.stored_weights import read_verified
 from trainer.distributed.watchdog import Watchdog
 from trainer.hf.weights import agreed_source, weight_reader
-from trainer.runs import Run
+from trainer.runs import FROZEN, Run
 from trainer.training.loop import Compiled
 from trainer.training.state import State
 from trainer.training.step import Program
@@ -46,18 +47,27 @@ class Starter:
         self.watchdog.expect("loading the weights")
         job, states = self.program.job, self.program.states
         if not job.init_from:
+            if states.frozen:
+                self.cluster.say("Warning: without init_from, the frozen weights stay random.")
             return states.from_stored(states.initializer()(jax.numpy.uint32(job.seed)))
         source = agreed_source(job.init_from, None, self.cluster)
         self.cluster.say(f"Starting from {source}.")
         self.watchdog.expect(f"reading {source.name}")
-        read = weight_reader(source, self.program.architecture, self.cluster)
+        architecture, abstract = self.program.architecture, states.abstract_weights()
+        read = weight_reader(source, architecture, self.cluster)
         self.watchdog.expect(f"loading {source.name}")
-        return states.from_weights(read(states.abstract_weights()))
+        return states.from_weights(
+            read({name: abstract[name] for name in architecture.own_weights})
+        )
 
     def _read(self, store: CheckpointStore, step: int) -> State:
         self.watchdog.expect("loading the weights")
-        state = orbax_io.restore(store.arrays_folder(step), self.program.states.abstract())
+        abstract, manifest = self.program.states.abstract(), store.manifest(step)
+        frozen = {name: abstract["weights"].pop(name) for name in store.frozen_names(step)}
+        state = orbax_io.restore(store.arrays_folder(step), abstract)
+        if frozen:
+            state["weights"] |= read_verified(store, FROZEN, frozen, manifest["hashes"])
         found = fingerprints.fingerprint(fingerprints.as_numbers(self.compiled.digest(state)[1]))
-        if found != store.manifest(step)["fingerprint"]:
+        if found != manifest["fingerprint"]:
             raise DamagedCheckpoint("its arrays do not match its fingerprint")
         return self.program.states.from_stored(state)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from trainer.config.job import Job
-from trainer.models.architecture import Architecture, Weights
+from trainer.models.architecture import REFERENCE, Architecture, Weights
 from trainer.parallel import pipeline
 from trainer.parallel.layout import Layout
 from trainer.parallel.sharding import Rules
@@ -21,7 +22,7 @@ INITIAL_LOSS_SCALE = 2.0**16
 
 
 class State(TypedDict):
-    weights: Weights  # trainable and frozen
+    weights: Weights  # trainable and frozen, with any adapter and any copies for a reference model
     optimizer: optimizer.Slots  # of the trainable weights
     step: jax.Array
     updates: jax.Array  # fewer than the steps, if float16 skipped any
@@ -39,7 +40,12 @@ class StatePlan:
 
     @functools.cached_property
     def frozen(self) -> frozenset[str]:
-        return self.job.frozen_among(self.architecture.shapes)
+        return self._fixed | {REFERENCE + name for name in self._copied}
+
+    @property
+    def trainable_parameters(self) -> int:
+        names = self.architecture.shapes.keys() - self.frozen
+        return sum(math.prod(self.architecture.unpadded_shape(name)) for name in names)
 
     def trainable(self, weights: Weights) -> Weights:
         return {name: weight for name, weight in weights.items() if name not in self.frozen}
@@ -51,6 +57,7 @@ class StatePlan:
 
     def abstract_weights(self) -> dict[str, jax.ShapeDtypeStruct]:
         weights = self.architecture.abstract_weights(self.rules)
+        weights |= {REFERENCE + name: weights[name] for name in self._copied}
         return {name: like.update(dtype=self._dtype(name)) for name, like in weights.items()}
 
     def abstract(self, offloaded: bool = True) -> Any:
@@ -82,7 +89,7 @@ class StatePlan:
         return jax.jit(initialize, out_shardings=self.shardings())
 
     def from_weights(self, weights: Weights) -> State:
-        """A new state that takes over `weights`."""
+        """A new state that takes over the model's `weights`."""
         begin = jax.jit(self._initial_state, out_shardings=self.shardings(), donate_argnums=0)
         return self.from_stored(begin(weights))
 
@@ -92,10 +99,25 @@ class StatePlan:
     def from_stored(self, state: State) -> State:
         return self._reorder(state, to_running=True)
 
+    @functools.cached_property
+    def _fixed(self) -> frozenset[str]:
+        own = self.architecture.own_weights
+        return frozenset(own) if self.job.lora else self.job.frozen_among(own)
+
+    @functools.cached_property
+    def _copied(self) -> list[str]:
+        """A reference model shares the frozen weights, and needs a copy of the others."""
+        own = self.architecture.own_weights if self.job.uses_reference else []
+        return [name for name in own if name not in self._fixed]
+
     def _dtype(self, name: str) -> str:
-        return (name in self.frozen and self.job.frozen_dtype) or "float32"
+        return self.job.frozen_type if name in self.frozen else "float32"
 
     def _initial_state(self, weights: Weights) -> State:
+        """What `weights` lack of an adapter or a reference model is made here."""
+        lora = self.architecture.lora
+        added = {REFERENCE + name: weights[name] for name in self._copied}
+        weights = added | (lora.initial_weights(self.job.seed) if lora else {}) | weights
         transformation = self.transformation(0.0)
         return State(
             weights={name: weight.astype(self._dtype(name)) for name, weight in weights.items()},
@@ -111,7 +133,8 @@ class StatePlan:
             return state
 
         def move(path: Any, array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-            if len(path) == 1 or not self.architecture.is_stacked(path[1].key):
+            name = path[1].key.removeprefix(REFERENCE) if len(path) > 1 else None
+            if not (name and self.architecture.is_stacked(name)):
                 return array
             moved = _exchange(self.rules.layout, to_running, like.sharding)(array)
             # One at a time: side by side, exchanges between CPU processes can deadlock.

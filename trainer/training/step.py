@@ -56,7 +56,7 @@ class Program:
         self.job, self.layout, self.accelerator = job, layout, accelerator
         self.rules = Rules.create(job, layout, devices)
         self.context = Context.create(job, self.rules, accelerator)
-        self.architecture = Architecture(job.model)
+        self.architecture = Architecture(job.model, job.lora)
         self.objective = create_objective(job)
         self.states = StatePlan(job, self.architecture, self.rules)
         self.batch_sharding = self.rules.sharding("batch")
@@ -212,6 +212,8 @@ class Program:
         return _sum_over_microbatches(one_pass, batch, self.rules)
 
     def _loss_terms(self, weights: Weights, batch: Batch, context: Context) -> dict[str, LossTerm]:
+        if self.objective.uses_reference:
+            context = dataclasses.replace(context, reference=self.architecture.reference(weights))
         terms = self.objective.loss_terms(self.architecture.model(weights), batch, context)
         objective = f"objective={self.job.objective}"
         if not isinstance(terms, dict) or not all(isinstance(t, LossTerm) for t in terms.values()):

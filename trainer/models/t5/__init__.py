@@ -1,6 +1,6 @@
 """T5 1.0 and 1.1: an encoder and a decoder with relative positions, RMSNorm and no biases."""
 
-from trainer.config.family import Family
+from trainer.config.family import Family, block_matrices
 from trainer.config.job import Job
 from trainer.config.model import ModelConfig
 from trainer.models.t5.hf import ADAPTER
@@ -24,6 +24,11 @@ class T5(Family):
 
     def stacks(self, config: ModelConfig) -> dict[str, int]:
         return super().stacks(config) | {"model.decoder_layers": config.n_decoder_layers}
+
+    def matrices(self, config: ModelConfig) -> dict[str, tuple[int, ...]]:
+        encoder = block_matrices(config, "encoder_blocks", config.layers)
+        cross = block_matrices(config, "blocks", config.n_decoder_layers, ["cross_attention"])
+        return super().matrices(config) | encoder | cross
 
     def matrix_parameters(self, config: ModelConfig) -> int:
         cross_attention = config.n_decoder_layers * self.attention_parameters(config)
