@@ -17,6 +17,7 @@ os.environ.update(
     GCE_METADATA_HOST="127.0.0.1:9",
     GCE_METADATA_IP="127.0.0.1:9",
     GCE_METADATA_ROOT="127.0.0.1:9",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",  # or `datasets` reports even a local file's loading
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parents[1] / ".pytest_cache/jax"),

@@ -91,14 +91,20 @@ def inference_program(
 
 def sampling_program(session: InferenceSession, requests: int, slots: int) -> Program:
     """With the largest batch whose KV cache of `slots` tokens fits, evened out over `requests`."""
-    model, layout = session.job.model, inference_program(session).layout
-    memory, item = _memory_and_item_size(session)
-    cache = 2 * item * sum(cache_slots(model, slots)) * model.n_kv_heads * model.d_head
-    fitting = int(_SHARE_FOR_KV_CACHE * memory * layout.size("tensor") / cache)
-    most = layout.data_parallel * max(1, min(fitting, _MAX_BATCH_PER_RANK))
+    program = inference_program(session)
+    layout = program.layout
+    most = layout.data_parallel * sequences_per_rank(program, slots)
     even = requests / math.ceil(requests / most)
     batch = math.ceil(even / layout.data_parallel) * layout.data_parallel
     return inference_program(session, batch)
+
+
+def sequences_per_rank(program: Program, slots: int, share: float | None = None) -> int:
+    """How many have room for a KV cache of `slots` tokens, in this share of a device's memory."""
+    model, item = program.job.model, program.job.compute_bytes
+    room = (share or _SHARE_FOR_KV_CACHE) * (program.accelerator.memory or _UNKNOWN_MEMORY)
+    cache = 2 * item * sum(cache_slots(model, slots)) * model.n_kv_heads * model.d_head
+    return max(1, min(int(room * program.layout.size("tensor") / cache), _MAX_BATCH_PER_RANK))
 
 
 def require_embedded(session: InferenceSession, number: int, ids: Sequence[int]) -> None:
