@@ -14,6 +14,7 @@ from trainer import api
 from trainer.cli import data as data_commands
 from trainer.cli import inference as inference_commands
 from trainer.cli import performance
+from trainer.cli.chat import chat
 from trainer.cli.options import json_option, overrides_argument, placement_options
 from trainer.distributed.placement import Placement
 from trainer.errors import Diverged, Exit, Stopped, UserError, suggestion
@@ -135,7 +136,7 @@ def report(runs: tuple[str, ...], output: str | None, dollars_per_hour: float | 
     click.echo(file)
 
 
-for command in (data_commands.tokenizer, data_commands.prepare, *inference_commands.COMMANDS):
+for command in (*data_commands.COMMANDS, *inference_commands.COMMANDS):
     main.add_command(command)
-for command in performance.COMMANDS:
+for command in (chat, *performance.COMMANDS):
     main.add_command(command)

@@ -1,4 +1,4 @@
-"""`trainer tokenizer` and `trainer prepare`."""
+"""`trainer tokenizer`, `trainer prepare` and `trainer preview`."""
 
 import json
 import os
@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
-from trainer.cli.options import json_option, reading_options
+from trainer.cli.options import json_option, overrides_argument, reading_options
 from trainer.config.data import Reading
 from trainer.errors import UserError
 from trainer.io.files import prepared_files
+
+PREVIEW_ROWS = 2000
 
 
 @click.command()
@@ -66,8 +68,14 @@ def tokenizer(
 @click.option("--output", metavar="PREFIX", required=True, help="Writes PREFIX.bin and PREFIX.idx.")
 @click.option(
     "--kind",
-    type=click.Choice(["text", "pairs", "masked"]),
-    help="Documents, input/target pairs or BERT's features. By default, the first record decides.",
+    type=click.Choice(["text", "pairs", "masked", "chat", "preference"]),
+    help="Documents, input/target pairs, BERT's features, conversations, or DPO's pairs. "
+    "By default, the first record decides.",
+)
+@click.option(
+    "--chat-template",
+    metavar="NAME",
+    help="A Jinja file, or a model whose template is borrowed. Default: the tokenizer's own.",
 )
 @click.option(
     "--join-pairs/--no-join-pairs",
@@ -83,6 +91,7 @@ def prepare(
     tokenizer_name: str,
     output: str,
     kind: Any,
+    chat_template: str | None,
     join_pairs: bool | None,
     overwrite: bool,
     as_json: bool,
@@ -93,6 +102,7 @@ def prepare(
     If it is stopped, the same command resumes.
     """
     from trainer.data import prepare as preparing
+    from trainer.data.chat.loading import use_chat_template
     from trainer.data.records import detect_kind, raw_files
     from trainer.data.store import describe
     from trainer.data.tokenizers import load_tokenizer
@@ -102,9 +112,39 @@ def prepare(
     found = raw_files(inputs)
     if clash := {file.path for file in found} & set(prepared_files(output)):
         raise UserError(f"{clash.pop()} is both an input and an output. Choose another --output.")
-    loaded = load_tokenizer(tokenizer_name)
+    loaded = use_chat_template(load_tokenizer(tokenizer_name), chat_template)
     kind = kind or detect_kind(found, reading)
     for_decoder = bool(loaded.start_ids) if join_pairs is None else join_pairs
     conversion = preparing.Conversion(found, reading, kind, loaded, loaded.vocab_size, for_decoder)
     summary = preparing.summary(preparing.prepare(conversion, output, overwrite))
     click.echo(json.dumps(describe(output)) if as_json else f"{output}: {summary}")
+
+
+@click.command()
+@click.argument("job")
+@overrides_argument
+@click.option("--count", type=click.IntRange(0), default=2, help="Examples to show of each corpus.")
+@click.option(
+    "--all",
+    "every_row",
+    is_flag=True,
+    help=f"Check and count every row of raw files, not only the first {PREVIEW_ROWS:,}.",
+)
+@json_option
+def preview(
+    job: str, overrides: tuple[str, ...], count: int, every_row: bool, as_json: bool
+) -> None:
+    """Show the tokens of JOB's first examples, with the scored ones marked, and count the rest.
+
+    It reads no weights and uses no device.
+    """
+    from trainer.config.job import load_job
+    from trainer.report import preview as previewing
+
+    result = previewing.preview(
+        load_job(job, overrides), count, None if every_row else PREVIEW_ROWS
+    )
+    click.echo(json.dumps(result) if as_json else previewing.render(result))
+
+
+COMMANDS = tokenizer, prepare, preview

@@ -38,6 +38,8 @@ FAMILIES = {
 OBJECTIVES = {
     "next_token": "trainer.objectives.next_token:NextToken",
     "pairs": "trainer.objectives.pairs:Pairs",
+    "chat": "trainer.objectives.chat:Chat",
+    "dpo": "trainer.objectives.dpo:Dpo",
     "masked_lm": "trainer.objectives.masked_lm:MaskedLm",
 }
 _REGISTRIES = {"model.family": FAMILIES, "objective": OBJECTIVES}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from trainer.data.chat.template import ChatTemplate
 from trainer.data.store import Store
 from trainer.data.tokenizers import Tokenizer
 from trainer.errors import UserError
@@ -24,6 +25,18 @@ def require_same_ids(store: Store, tokenizer: Tokenizer, name: str) -> None:
             f"{store.name} was made with another tokenizer ({metadata['tokenizer']}"
             f"{''.join(clashes[:1])}) than the job's ({name}). Set tokenizer to that one, or "
             "prepare the data again."
+        )
+
+
+def require_same_template(store: Store, tokenizer: Tokenizer) -> None:
+    """A run keeps its tokenizer's template, which must be the one that its data is written in."""
+    made_with = store.description.get("chat_template")
+    if made_with and not (
+        tokenizer.chat_template and ChatTemplate(tokenizer).fingerprint == made_with
+    ):
+        raise UserError(
+            f"{store.name} was made with another chat template than the job's. Set "
+            "data.chat_template to that one, or prepare the data again."
         )
 
 

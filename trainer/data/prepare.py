@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -20,7 +21,9 @@ import numpy as np
 
 from trainer.config.data import Reading, names_files
 from trainer.data import readers, store
-from trainer.data.records import FIELDS, Kind, Record, read_records
+from trainer.data.chat.conversations import Conversations
+from trainer.data.chat.preferences import Preferences
+from trainer.data.records import FIELDS, NOT_IDS, Kind, Record, read_records
 from trainer.data.streams import BadInput, BadRow
 from trainer.data.tokenizers import Tokenizer
 from trainer.errors import UserError
@@ -34,6 +37,9 @@ BATCH_ROWS = 1 << 12
 SAVE_SECONDS = 2.0
 MAX_WORKERS = 16  # one thread reads for all of them, and cannot feed more
 SHOWN_BAD_ROWS = 5
+CHAT_KINDS: dict[str, type[Conversations]] = {"chat": Conversations, "preference": Preferences}
+NOUNS = {"text": "documents", "pairs": "pairs", "masked": "masked examples"}
+NOUNS |= {"chat": "conversations", "preference": "preference pairs"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,18 @@ class Conversion:
     vocab_size: int
     for_decoder: bool = False
     """Whether a pair's target will follow its input in one sequence."""
+    max_rows: int | None = None
+    """For a preview, which reads only the start of the inputs."""
+
+    @functools.cached_property
+    def chat(self) -> Conversations | None:
+        return CHAT_KINDS[self.kind](self.tokenizer) if self.kind in CHAT_KINDS else None
+
+    @property
+    def template_fingerprint(self) -> str | None:
+        return (
+            self.chat.template.fingerprint if self.chat and self.tokenizer.chat_template else None
+        )
 
     @property
     def joins_pairs(self) -> bool:
@@ -63,10 +81,18 @@ class Conversion:
         tokenizer = self.tokenizer
         made_by = tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id, tokenizer.start_ids
         settings = self.reading.model_dump(include=set(Reading.model_fields))
-        described = [store.FORMAT, contents, settings, self.kind, made_by, self.vocab_size]
+        described = [
+            store.format_of(self.kind),
+            contents,
+            settings,
+            self.kind,
+            made_by,
+            self.vocab_size,
+        ]
         if with_added_tokens and tokenizer.format > 1:
             described += sorted(tokenizer.added_tokens().items())
         described += ["joined"] * self.joins_pairs
+        described += filter(None, [self.template_fingerprint, self.max_rows])
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
 
@@ -87,6 +113,8 @@ class PrepareState:
     empty: int = 0
     skipped: int = 0
     unknown: int = 0
+    masks: int = 0  # of `tokens`, which counts every stored number, those in conversations' masks
+    scored: int = 0  # the ones in those masks
     largest_id: int = 0
     crc32c: int = 0
     shortest: list[int] | None = None  # of each field
@@ -124,11 +152,13 @@ def prepare(conversion: Conversion, prefix: str, overwrite: bool = False) -> dic
 
 
 def summary(description: dict[str, Any]) -> str:
-    noun = {"text": "documents", "pairs": "pairs", "masked": "masked examples"}[description["kind"]]
+    kind, tokens = description["kind"], description["tokens"] - description.get("masks", 0)
+    empty = "with nothing to learn from" if kind in CHAT_KINDS else "empty"
+    scored = f" ({description['scored']:,} scored)" if kind == "chat" else ""
     return (
-        f"{description['documents']:,} {noun}, {description['tokens']:,} tokens, "
-        f"{description['unknown'] / max(description['tokens'], 1):.3%} unknown; "
-        f"dropped {description['empty']:,} empty and {description['skipped']:,} bad"
+        f"{description['documents']:,} {NOUNS[kind]}, {tokens:,} tokens{scored}, "
+        f"{description['unknown'] / max(tokens, 1):.3%} unknown; dropped {description['empty']:,} "
+        f"{empty} and {description['skipped']:,} bad"
     )
 
 
@@ -180,6 +210,11 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
                     _save(work, state, tokens, lengths)
                     saved = time.monotonic()
         _save(work, state, tokens, lengths)
+        if not state.documents and conversion.chat:
+            raise BadInput(
+                f"{conversion.inputs[0].path} gave no {NOUNS[conversion.kind]}: {state.empty:,} "
+                f"had nothing to learn from and {state.skipped:,} were bad. Check the answers."
+            )
         if not state.documents:
             raise BadInput(
                 f"{conversion.inputs[0].path} gave no documents: {state.empty:,} were empty and "
@@ -191,7 +226,7 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
 
     tokenizer = conversion.tokenizer
     description = {
-        "format": store.FORMAT,
+        "format": store.format_of(conversion.kind),
         "kind": conversion.kind,
         "tokenizer": tokenizer.name,
         "tokenizer_fingerprint": tokenizer.fingerprint,
@@ -200,6 +235,7 @@ def _convert(conversion: Conversion, key: str, work: Path, prefix: str) -> dict[
         "start_ids": list(tokenizer.start_ids),
         "end_id": tokenizer.eos_id,
         "joined_pairs": conversion.joins_pairs,
+        "chat_template": conversion.template_fingerprint,
         **{name: value for name, value in vars(state).items() if name not in ("file", "row")},
     }
     (work / "description").write_text(json.dumps(description, indent=2))
@@ -251,9 +287,12 @@ def _count(state: PrepareState, encoded: Encoded, conversion: Conversion) -> Non
     state.crc32c = google_crc32c.extend(state.crc32c, ids.tobytes())
     state.shortest = np.minimum(sizes.min(0), state.shortest or sizes[0]).tolist()
     state.longest = np.maximum(sizes.max(0), state.longest or sizes[0]).tolist()
-    if conversion.kind == "masked":  # its other fields are not ids
-        holds_ids = [name in ("tokens", "targets") for name in FIELDS["masked"]]
-        ids = ids[np.repeat(np.tile(holds_ids, len(sizes)), sizes.ravel())]
+    if not all(holds_ids := [name not in NOT_IDS for name in FIELDS[conversion.kind]]):
+        is_id = np.repeat(np.tile(holds_ids, len(sizes)), sizes.ravel())
+        ids, others = ids[is_id], ids[~is_id]
+        if conversion.kind == "chat":
+            state.masks += len(others)
+            state.scored += int(np.count_nonzero(others))
     state.largest_id = max(state.largest_id, int(ids.max()))
     if tokenizer.unknown_id not in (None, tokenizer.eos_id):
         state.unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
@@ -273,13 +312,18 @@ def _encoded(conversion: Conversion, start: PrepareState) -> Iterator[Encoded]:
 
 
 def _batches(conversion: Conversion, start: PrepareState) -> Iterator[RecordBatch]:
-    batch, characters, shown = RecordBatch(), 0, 0
+    batch, characters, shown, left = RecordBatch(), 0, 0, conversion.max_rows
     before = sum(file.size for file in conversion.inputs[: start.file])
     for number, file in enumerate(conversion.inputs[start.file :], start.file):
         source = readers.Input(file, conversion.reading)
         done = start.row if number == start.file else 0
-        records = read_records(source, conversion.kind, conversion.vocab_size)
-        for row, record in enumerate(itertools.islice(records, done, None), done + 1):
+        if conversion.chat:
+            records = conversion.chat.read(source, done)
+        else:
+            records = read_records(source, conversion.kind, conversion.vocab_size)
+            records = itertools.islice(records, done, None)
+        for row, record in enumerate(itertools.islice(records, left), done + 1):
+            left = left and left - 1
             if isinstance(record, BadRow):
                 batch.skipped += 1
                 if (shown := shown + 1) <= SHOWN_BAD_ROWS:
@@ -294,17 +338,34 @@ def _batches(conversion: Conversion, start: PrepareState) -> Iterator[RecordBatc
                 yield batch
                 batch, characters = RecordBatch(), 0
         before += file.size
+        if left == 0:
+            break
     batch.file, batch.bytes_read = len(conversion.inputs), before
     yield batch
 
 
 def _encode(conversion: Conversion, batch: RecordBatch) -> Encoded:
-    tokenizer, dtype = conversion.tokenizer, store.token_type(conversion.vocab_size)
-    texts = [field for record in batch.records for field in record if isinstance(field, str)]
+    if conversion.chat:
+        parts = list(itertools.chain.from_iterable(conversion.chat.encode(batch.records)))
+        sizes = list(map(len, parts))
+    else:
+        parts, sizes = _encode_fields(conversion, batch.records)
+    # np.concatenate would give up the GIL for each part, and wait for the reader to hand it back.
+    joined = b"".join([np.ascontiguousarray(part, np.int32).data for part in parts])
+    ids = np.frombuffer(joined, np.int32).astype(store.token_type(conversion.vocab_size))
+    return batch, ids, np.array(sizes, "<i4")
+
+
+def _encode_fields(
+    conversion: Conversion, records: list[Record]
+) -> tuple[list[np.ndarray], list[int]]:
+    """The arrays to concatenate, and the length of each sequence that they make."""
+    tokenizer = conversion.tokenizer
+    texts = [field for record in records for field in record if isinstance(field, str)]
     encoded = iter(tokenizer.encode_batch(texts))
     start, end = np.array(tokenizer.start_ids, np.int32), np.array([tokenizer.eos_id], np.int32)
     parts, sizes = [], []
-    for record in batch.records:
+    for record in records:
         fields = [next(encoded) if isinstance(field, str) else field for field in record]
         if conversion.joins_pairs and isinstance(record[0], str) and isinstance(record[1], str):
             fields[1] = np.array(tokenizer.encode_after(record[0], fields[0].tolist(), record[1]))
@@ -317,6 +378,4 @@ def _encode(conversion: Conversion, batch: RecordBatch) -> Encoded:
         else:
             parts += fields
             sizes += map(len, fields)
-    # np.concatenate would give up the GIL for each part, and wait for the reader to hand it back.
-    joined = b"".join([np.ascontiguousarray(part, np.int32).data for part in parts])
-    return batch, np.frombuffer(joined, np.int32).astype(dtype), np.array(sizes, "<i4")
+    return parts, sizes

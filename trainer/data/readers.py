@@ -4,7 +4,7 @@ import io
 import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from trainer.config.data import HUB_PREFIX, Reading
@@ -58,15 +58,18 @@ class Input:
     def bytes_read(self) -> int:
         return self._raw.tell() if self._raw and not self._raw.closed else 0
 
-    def rows(self, prompts: bool = False) -> Rows:
-        """With `prompts`, the rows of a table may lack their targets."""
+    def rows(self, prompts: bool = False, columns: Sequence[str] = ()) -> Rows:
+        """With `prompts`, the rows of a table may lack their targets.
+
+        Parquet is read for `columns`, or by default for those of text and pairs.
+        """
         if self.format == "hub":
             yield from _arrow_rows(hub_dataset(self.path).with_format("arrow").iter(256))
             return
         with files.open_binary(self.file) as raw:
             self._raw = raw
             if self.format == "parquet":
-                yield from self._parquet(raw)
+                yield from self._parquet(raw, columns)
                 return
             with streams.decompressed(self.path, raw) as stream:
                 if self.format == "tfrecord":
@@ -122,12 +125,13 @@ class Input:
             else:
                 yield number, example
 
-    def _parquet(self, raw: IO[bytes]) -> Rows:
+    def _parquet(self, raw: IO[bytes], columns: Sequence[str]) -> Rows:
         import pyarrow
         from pyarrow import parquet
 
         reading = self.reading
-        keys = {key.casefold() for key in (reading.text_key, reading.input_key, reading.target_key)}
+        usual = reading.text_key, reading.input_key, reading.target_key
+        keys = {key.casefold() for key in columns or usual}
         try:
             file = parquet.ParquetFile(
                 raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True

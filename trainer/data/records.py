@@ -2,28 +2,41 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from trainer.config.data import HUB_PREFIX, Reading
+from trainer.data.chat.messages import MESSAGE_KEYS
 from trainer.data.readers import Input
-from trainer.data.streams import BadInput, BadRow, is_unicode, option, too_large
+from trainer.data.streams import (
+    BadInput,
+    BadRow,
+    UnusableRow,
+    find_key,
+    is_unicode,
+    option,
+    too_large,
+)
 from trainer.data.tables import INPUTS, TARGETS
 from trainer.errors import UserError, suggestion
 from trainer.io import files
 from trainer.io.console import warn
 
-Kind = Literal["text", "pairs", "masked"]
+Kind = Literal["text", "pairs", "masked", "chat", "preference"]
 Field = str | np.ndarray  # text, or ids that another tool made
 Record = tuple[Field, ...]
+T = TypeVar("T")
 
 FIELDS: dict[Kind, tuple[str, ...]] = {
     "text": ("text",),
     "pairs": ("input", "target"),
     "masked": ("tokens", "token_types", "predicted_positions", "targets", "next_sentence"),
+    "chat": ("prompt", "rest", "mask"),
+    "preference": ("prompt", "chosen", "rejected"),
 }
+NOT_IDS = ("token_types", "predicted_positions", "next_sentence", "mask")
 BERT_FEATURES = (
     "input_ids",
     "input_mask",
@@ -33,10 +46,6 @@ BERT_FEATURES = (
     "masked_lm_weights",
     "next_sentence_labels",
 )
-
-
-class UnusableRow(Exception):
-    """A row lacks a required field, or has a bad value."""
 
 
 def raw_files(paths: Sequence[str]) -> list[files.File]:
@@ -53,32 +62,37 @@ def raw_files(paths: Sequence[str]) -> list[files.File]:
 
 
 def detect_kind(paths: Sequence[files.File], reading: Reading) -> Kind:
-    """What the first row holds: BERT's features, an input and a target, or text."""
+    """What the first row holds."""
     for file in paths:
         source = Input(file, reading)
         with contextlib.closing(source.rows()) as rows:  # type: ignore[type-var]
-            checked = (_skip(source, r) if isinstance(r, BadRow) else r for r in rows)
+            checked = (skip(source, r) if isinstance(r, BadRow) else r for r in rows)
             row = next((r[1] for r in checked if not isinstance(r, BadRow)), None)
         if row is None:
             continue
         if "masked_lm_positions" in row:
             return "masked"
-        if _key(row, reading.text_key) is not None:
+        if find_key(row, reading.text_key) is not None:
             return "text"
+        if not find_key(row, reading.target_key):
+            if find_key(row, "chosen") and find_key(row, "rejected"):
+                return "preference"
+            if any(find_key(row, key) for key in MESSAGE_KEYS):
+                return "chat"
         narrow_table = source.format in ("tsv", "csv") and "3" not in row
-        has_side = _key(row, reading.input_key) or _key(row, reading.target_key)
+        has_side = find_key(row, reading.input_key) or find_key(row, reading.target_key)
         return "pairs" if narrow_table or has_side else "text"
     return "text"
 
 
 def read_records(source: Input, kind: Kind, vocab_size: int) -> Iterator[Record | BadRow]:
-    """A bad row is an error, unless `skip_bad` is set."""
+    """Text, pairs or BERT's features. `trainer.data.chat` reads the other kinds."""
     reading = source.reading
     if kind == "pairs" and source.format == "text" and not reading.format:
         source.format = "tsv"  # pairs are often saved as train.txt
     for row in source.rows():
         if isinstance(row, BadRow):
-            yield _skip(source, row)
+            yield skip(source, row)
             continue
         number, values = row
         try:
@@ -93,10 +107,11 @@ def read_records(source: Input, kind: Kind, vocab_size: int) -> Iterator[Record 
                     _check_ids(field, vocab_size)
             yield record
         except UnusableRow as problem:
-            yield _skip(source, BadRow(number, str(problem)))
+            yield skip(source, BadRow(number, str(problem)))
 
 
-def _skip(source: Input, row: BadRow) -> BadRow:
+def skip(source: Input, row: BadRow) -> BadRow:
+    """A bad row is an error, unless `skip_bad` is set."""
     if source.reading.skip_bad:
         return row
     raise BadInput(
@@ -107,29 +122,43 @@ def _skip(source: Input, row: BadRow) -> BadRow:
 
 def read_prompts(path: str, reading: Reading | None = None) -> list[str]:
     """The inputs in a test file: each line or row's first field, with any target left out."""
-    reading = reading or Reading()
+    return read_inputs(path, reading or Reading(), prompt_of)
+
+
+def read_inputs(
+    path: str,
+    reading: Reading,
+    parse: Callable[[Mapping[str, Any], Input], T],
+    columns: Sequence[str] = (),
+) -> list[T]:
     prompts = []
     for file in raw_files([path]):
         source = Input(file, reading)
         if source.format == "text" and not (reading.format or reading.document):
             source.format = "tabbed"
-        for row in source.rows(prompts=True):
+        for row in source.rows(prompts=True, columns=columns):
             if isinstance(row, BadRow):
                 raise BadInput(f"{source.location(row.number)}: {row.problem}")
             number, values = row
             try:
-                key = _prompt_key(values, source)
-                prompt = _field(values, "input_key", reading, key)
-                if not isinstance(prompt, str):
-                    raise UnusableRow(f"{key} holds ids, where a prompt must be text.")
+                prompts.append(parse(values, source))
             except UnusableRow as problem:
                 raise BadInput(f"{source.location(number)}: {problem}") from None
-            if not prompt.strip():
-                warn(f"{file.path} has empty prompts. Check its columns or keys.")
-            prompts.append(prompt)
     if not prompts:
         raise UserError(f"{path} holds no prompts. Write one per line.")
     return prompts
+
+
+def prompt_of(row: Mapping[str, Any], source: Input) -> str:
+    key = _prompt_key(row, source)
+    if not find_key(row, key) and any(find_key(row, name) for name in MESSAGE_KEYS):
+        raise UnusableRow("it holds a conversation. Add --chat.")
+    prompt = _field(row, "input_key", source.reading, key)
+    if not isinstance(prompt, str):
+        raise UnusableRow(f"{key} holds ids, where a prompt must be text.")
+    if not prompt.strip():
+        warn(f"{source.path} has empty prompts. Check its columns or keys.")
+    return prompt
 
 
 def _prompt_key(row: Mapping[str, Any], source: Input) -> str:
@@ -137,7 +166,7 @@ def _prompt_key(row: Mapping[str, Any], source: Input) -> str:
     if reading.input_key != "input" and source.format != "text":
         return reading.input_key  # the user named it, so no other will do
     keys = (reading.input_key, "prompt", reading.text_key)
-    if key := next((key for key in keys if _key(row, key)), None):
+    if key := next((key for key in keys if find_key(row, key)), None):
         return key
     if "1" not in row:
         return reading.input_key
@@ -155,15 +184,9 @@ def _check_order(row: Mapping[str, Any], source: Input) -> None:
         warn(f'{source.path}: the first column, "{first}", is used as the input. {fix}')
 
 
-def _key(row: Mapping[str, Any], wanted: str) -> str | None:
-    if wanted in row:
-        return wanted
-    return next((key for key in row if key.casefold() == wanted.casefold()), None)
-
-
 def _field(row: Mapping[str, Any], setting: str, reading: Reading, name: str = "") -> Field:
     name = name or getattr(reading, setting)
-    key = _key(row, name)
+    key = find_key(row, name)
     if key is None:
         named = [key for key in row if not key.isdecimal()]
         raise UnusableRow(
@@ -216,9 +239,9 @@ def _pair(row: Mapping[str, Any], source: Input) -> Record:
                 f"with {option('delimiter', 'C')}, or a column of documents with --text-key."
             )
         defaults = names == ["input", "target"]
-        if "3" not in row and defaults and not all(_key(row, name) for name in names):
+        if "3" not in row and defaults and not all(find_key(row, name) for name in names):
             first, second = [*row][:2]  # two columns under other names are taken in order
-            swapped = _key(row, names[1]) == first or _key(row, names[0]) == second
+            swapped = find_key(row, names[1]) == first or find_key(row, names[0]) == second
             names = ["2", "1"] if swapped else ["1", "2"]
             if not swapped:
                 _check_order(row, source)

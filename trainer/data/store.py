@@ -17,12 +17,17 @@ from trainer.errors import UserError
 from trainer.io import files
 from trainer.io.files import prepared_files
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 CHUNK = 1 << 20  # entries of the index in memory at once
 SCANNED_BYTES = 64 << 20  # a larger file from another tool is sampled before training
+
+
+def format_of(kind: str) -> int:
+    """Format 2 added conversations and preference pairs. Older releases still read the rest."""
+    return 2 if kind in ("chat", "preference") else 1
 
 
 def token_type(vocab_size: int) -> np.dtype:
@@ -227,10 +232,12 @@ def describe(path: str) -> dict[str, Any]:
     facts = {
         "kind": store.kind,
         "documents": store.documents,
-        "tokens": store.token_count,
+        "tokens": store.token_count - store.description.get("masks", 0),
         "dtype": store.dtype.name,
     }
     if not store.description and store.token_count * store.dtype.itemsize <= SCANNED_BYTES:
         facts["largest_id"] = int(store.tokens(0, store.token_count).max(initial=0))
-    shown = ("largest_id", "tokenizer", "empty", "skipped", "unknown")
+    shown = ["largest_id", "tokenizer", "empty", "skipped", "unknown"]
+    if format_of(store.kind) > 1:
+        shown += ["chat_template", *["scored"] * (store.kind == "chat")]
     return facts | {key: store.description[key] for key in shown if key in store.description}

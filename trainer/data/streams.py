@@ -9,7 +9,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from trainer.config.data import Reading
@@ -40,12 +40,23 @@ class BadInput(UserError):
     """A raw file cannot be read."""
 
 
+class UnusableRow(Exception):
+    """A row lacks a required field, or has a bad value."""
+
+
 @dataclasses.dataclass(frozen=True)
 class BadRow:
     """Takes the place of an unreadable row, so that the caller can fail or count it."""
 
     number: int
     problem: str
+
+
+def find_key(row: Mapping[str, Any], wanted: str) -> str | None:
+    """The row's key of this name, in any case."""
+    if wanted in row:
+        return wanted
+    return next((key for key in row if key.casefold() == wanted.casefold()), None)
 
 
 def option(key: str, value: str | None = None) -> str:

@@ -1,7 +1,9 @@
 """A model's special ids and generation settings, which stay with it through runs and exports."""
 
 import dataclasses
+import functools
 import json
+from collections.abc import Sequence
 from typing import Any, Self
 
 import click
@@ -70,6 +72,12 @@ class GenerationSettings:
 
         generation = None if self.generation_config is None else widened(self.generation_config)
         return type(self)(widened(self.config), generation)
+
+    def ending_turns_with(self, ends: Sequence[int]) -> Self:
+        """For a chat model. Servers look for its end tokens in generation_config.json."""
+        stated = {k: v for k, v in self.config.items() if k != "task_specific_params"}
+        settings = type(self)(self.config, self.generation_config or stated)
+        return functools.reduce(type(self).ending_with, ends, settings)
 
 
 def _end_ids(settings: dict[str, Any]) -> list[int]:

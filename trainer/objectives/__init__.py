@@ -38,6 +38,8 @@ class Objective(abc.ABC):
     """The `data.*` keys that change its examples, so that a run cannot resume with others."""
     uses_reference: ClassVar[bool] = False
     """Whether `loss_terms` needs `context.reference`, the model that the run began with."""
+    segment_names: ClassVar[tuple[str, ...]] = ()
+    """For `trainer preview`, where one example is several segments."""
     options: plugins.Options = MappingProxyType({})
     """Its own settings and their defaults. A job sets them as `objective_options.NAME`."""
 

@@ -11,6 +11,7 @@ from trainer.data.store import Store
 from trainer.data.tokenizers import Tokenizer
 from trainer.io.console import say
 from trainer.objectives import Objective, arrays
+from trainer.objectives.packing import ARRAYS, pack, place
 
 
 class Pairs(Objective):
@@ -20,8 +21,7 @@ class Pairs(Objective):
     data_keys = ("pack",)
 
     def shapes(self) -> Shapes:
-        names = "tokens", "targets", "weights", "segments", "positions"
-        shapes = arrays((self.job.sequence_length,), *names)
+        shapes = arrays((self.job.sequence_length,), *ARRAYS)
         if length := self.job.encoder_length:
             shapes |= arrays((length,), "encoder_tokens", "encoder_segments")
         return shapes
@@ -50,7 +50,7 @@ class PairExamples:
         else:
             sides = [(len(self._begin) + inputs + targets, self._length)]
         self.truncated = int(np.any([needed > room for needed, room in sides], axis=0).sum())
-        firsts = _pack(sides) if job.data.pack else np.arange(len(documents) + 1)
+        firsts = pack(sides) if job.data.pack else np.arange(len(documents) + 1)
         self._firsts = documents.start + firsts
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class PairExamples:
             span = slice(encoder_at, encoder_at := encoder_at + len(source))
             example["encoder_tokens"][span], example["encoder_segments"][span] = source, segment
             ids = np.concatenate([[0], target[: self._length - 1], self._end])
-            at = _place(example, at, segment, ids, given=1)
+            at = place(example, at, segment, ids, given=1)
 
     def _fill_decoder(self, sides: list[np.ndarray], example: Example, seed: int) -> None:
         at, room = 0, self._length - len(self._begin)
@@ -81,28 +81,6 @@ class PairExamples:
             source = source[-max(room - len(target), room // 2, 1) :]
             target = target[: max(room - len(source), 0)]
             ids = np.concatenate([self._begin, source, target, self._end])
-            at = _place(
+            at = place(
                 example, at, segment, ids[-self._length - 1 :], len(self._begin) + len(source)
             )
-
-
-def _place(example: Example, at: int, segment: int, ids: np.ndarray, given: int) -> int:
-    """Write one segment, whose first `given` ids are not predicted. Return where it ends."""
-    end = at + len(ids) - 1
-    example["tokens"][at:end], example["targets"][at:end] = ids[:-1], ids[1:]
-    example["segments"][at:end], example["positions"][at:end] = segment, np.arange(end - at)
-    example["weights"][at + given - 1 : end] = 1
-    return end
-
-
-def _pack(sides: list[tuple[np.ndarray, int]]) -> np.ndarray:
-    """The first pair of each example, and one more for the end. Either side can fill up first."""
-    reach = []  # for an example that starts at each pair, the first pair that does not fit
-    for needed, room in sides:
-        totals = np.concatenate([[0], np.cumsum(np.minimum(needed, room))])
-        reach.append(totals.searchsorted(totals[:-1] + room, side="right") - 1)
-    following = np.min(reach, axis=0)
-    firsts = [0]
-    while firsts[-1] < len(following):
-        firsts.append(following.item(firsts[-1]))
-    return np.array(firsts)

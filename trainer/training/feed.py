@@ -11,11 +11,12 @@ from typing import Any
 from trainer.config.data import SYNTHETIC, names_files
 from trainer.config.job import Job
 from trainer.data import cache, compatibility, prepare
+from trainer.data.chat.template import ChatTemplate
 from trainer.data.dataset import Chain, Dataset, ShuffledDataset
 from trainer.data.held_out import HeldOut
 from trainer.data.records import raw_files
 from trainer.data.store import Store
-from trainer.data.synthetic import PHRASE, SyntheticStore
+from trainer.data.synthetic import PHRASE, SIDES, SyntheticStore
 from trainer.data.tokenizers import Tokenizer
 from trainer.errors import UserError
 from trainer.io import files
@@ -28,6 +29,8 @@ CONTENTS = {
     "text": "documents of text",
     "pairs": "input/target pairs",
     "masked": "BERT's masked examples",
+    "chat": "conversations",
+    "preference": "preference pairs",
 }
 
 
@@ -63,6 +66,7 @@ def prepare_data(
             for store in map(Store, prefixes):
                 store.verify()
                 compatibility.require_same_ids(store, tokenizer, job.tokenizer)
+                compatibility.require_same_template(store, tokenizer)
                 if not store.description:  # another tool's ids are known only by reading them
                     for start, ids in store.sample():
                         check_ids(store, start, ids, job.vocab_size(tokenizer.vocab_size))
@@ -70,7 +74,7 @@ def prepare_data(
                 for difference in compatibility.differences(store, tokenizer, joined):
                     _warn(f"{store.name} is not what {job.tokenizer} makes. {difference}")
         else:
-            conversion, prefix = _conversion(job, tokenizer, path)
+            conversion, prefix = conversion_of(job, tokenizer, path)
             if parent:
                 cache.seed(prefix, posixpath.join(parent, "data"))
             say(f"{path}: {prepare.summary(cache.fill(conversion, prefix))}")
@@ -79,7 +83,7 @@ def prepare_data(
 def open_data(job: Job, tokenizer: Tokenizer, batch: int = 1) -> Data:
     """The job's examples, once `prepare_data` has run. `batch` is the global one."""
     data, objective = job.data, create_objective(job)
-    corpora = [_stores(job, tokenizer, path) for path in data.train]
+    corpora = [open_stores(job, tokenizer, path) for path in data.train]
     shares = [float(share) for share in (data.split or "1").split(",")] + [0, 0]
 
     def part(number: int) -> list[Chain]:
@@ -106,12 +110,12 @@ def open_data(job: Job, tokenizer: Tokenizer, batch: int = 1) -> Data:
 
     weights, phases = data.weights or [1], [(p.step, p.weights) for p in data.phases or ()]
     shuffled = ShuffledDataset(train, weights, objective.shapes(), job.seed, batch, phases)
-    return Data(shuffled, validation, test or None, _identity(job, corpora))
+    return Data(shuffled, validation, test or None, _identity(job, tokenizer, corpora))
 
 
 def open_evaluation(job: Job, tokenizer: Tokenizer, paths: Sequence[str]) -> HeldOut:
     """Every example in `paths`, in order, once `prepare_data` has run on them."""
-    corpora = [_stores(job, tokenizer, path, held_out=True) for path in paths]
+    corpora = [open_stores(job, tokenizer, path, held_out=True) for path in paths]
     examples = functools.partial(
         create_objective(job).examples, tokenizer=tokenizer, training=False
     )
@@ -125,6 +129,12 @@ def open_evaluation(job: Job, tokenizer: Tokenizer, paths: Sequence[str]) -> Hel
     return _held_out(job, paths, sources, job.data.max_validation_samples)
 
 
+def chat_template(job: Job, tokenizer: Tokenizer) -> ChatTemplate | None:
+    """The template in which the job's model learns to answer, if there is one."""
+    is_used = create_objective(job).data_kinds[0] in prepare.CHAT_KINDS
+    return ChatTemplate(tokenizer) if is_used and tokenizer.chat_template else None
+
+
 def split_documents(documents: int, split: str | None) -> list[range]:
     """Three runs of documents, with each cumulative bound rounded, as Megatron cuts them."""
     shares = [*map(float, (split or "1").split(",")), 0, 0][:3]
@@ -133,7 +143,7 @@ def split_documents(documents: int, split: str | None) -> list[range]:
     return [range(first, stop) for first, stop in itertools.pairwise([0, *bounds])]
 
 
-def _identity(job: Job, corpora: Sequence[Sequence[Store]]) -> dict[str, Any]:
+def _identity(job: Job, tokenizer: Tokenizer, corpora: Sequence[Sequence[Store]]) -> dict[str, Any]:
     """A corpus counts from the phase in which it enters, so a run can take on a new one."""
     data, digests = job.data, [" ".join(s.digest() for s in stores) for stores in corpora]
 
@@ -145,19 +155,25 @@ def _identity(job: Job, corpora: Sequence[Sequence[Store]]) -> dict[str, Any]:
     phases = [
         {"step": phase.step, "content": content(phase.weights)} for phase in data.phases or ()
     ]
+    template = chat_template(job, tokenizer)
     return {
         "order": ORDER,
         "content": content(data.weights),
         **data.model_dump(mode="json", include=settings, exclude_none=True),
         **({"phases": phases} if phases else {}),
+        **({"chat_template": template.fingerprint} if template else {}),
     }
+
+
+def is_raw(path: str) -> bool:
+    return path != SYNTHETIC and not _prefixes(path)
 
 
 def _prefixes(path: str) -> list[str]:
     return files.locate(path).prefixes if names_files(path) else []
 
 
-def _conversion(job: Job, tokenizer: Tokenizer, path: str) -> tuple[prepare.Conversion, str]:
+def conversion_of(job: Job, tokenizer: Tokenizer, path: str) -> tuple[prepare.Conversion, str]:
     """How a raw path is prepared for this job, and the prefix at which it is cached."""
     inputs = raw_files([path])
     reading, kind = create_objective(job).reading(inputs)
@@ -170,15 +186,15 @@ def _conversion(job: Job, tokenizer: Tokenizer, path: str) -> tuple[prepare.Conv
     return conversion, posixpath.join(folder, conversion.key())
 
 
-def _stores(job: Job, tokenizer: Tokenizer, path: str, held_out: bool = False) -> list[Store]:
+def open_stores(job: Job, tokenizer: Tokenizer, path: str, held_out: bool = False) -> list[Store]:
     vocab_size = job.vocab_size(tokenizer.vocab_size)
     if path == SYNTHETIC:
         kind = create_objective(job).data_kinds[0]
-        documents = 1 << (18 if kind == "pairs" else 32)  # pairs are packed in memory
+        documents = 1 << (18 if kind in SIDES else 32)  # those are packed in memory
         documents = -(-16 * job.sequence_length // PHRASE) if held_out else documents
         return [SyntheticStore(kind, vocab_size, documents, int(held_out))]
     prefixes = _prefixes(path)
-    stores = [Store(prefix) for prefix in prefixes or [_conversion(job, tokenizer, path)[1]]]
+    stores = [Store(prefix) for prefix in prefixes or [conversion_of(job, tokenizer, path)[1]]]
     for store in stores:
         store.name = store.name if prefixes else path
         _check_kind(store, job)
@@ -240,6 +256,8 @@ def _why_empty(job: Job, path: str, stores: Sequence[Store], part: int) -> str:
             f"data.split={split} leaves no {PARTS[part]} data: {path} has {total:,} documents. "
             f"Give that part a larger share{'' if PARTS[part] == 'test' else otherwise}."
         )
+    if stores[0].kind in prepare.CHAT_KINDS:
+        return f"The {PARTS[part]} part of {path} has no answer that fits. Raise sequence_length."
     return (
         f"The {PARTS[part]} part of {path} has too few tokens for one sequence of "
         f"{job.sequence_length:,}. Add data, or lower sequence_length."

@@ -78,7 +78,7 @@ class ChatTemplate:
 
     def render_marked(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and the spans of the template's `{% generation %}` blocks, if it has any."""
-        if not re.search(r"\{%-?\s*generation\s*-?%\}", self._source(conversation)):
+        if not re.search(r"\{%-?\s*generation\s*-?%\}", self.source(conversation)):
             return self.render(conversation), []
         texts, spans = self._render(conversation, return_assistant_tokens_mask=True)
         return texts[0], spans[0]
@@ -93,7 +93,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        described = json.dumps([self.sources, self._special_tokens], sort_keys=True)
+        source = json.dumps(self.sources, sort_keys=True)
+        described = json.dumps(
+            [source, [t for r, t in self._special_tokens.items() if r in source]]
+        )
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def missing_markers(self) -> list[str]:
@@ -127,7 +130,7 @@ class ChatTemplate:
         found = [n for n in self.encode(text) if n in added and added[n].content.strip()]
         return min(found, key=lambda n: not added[n].special, default=None)
 
-    def _source(self, conversation: Conversation) -> str:
+    def source(self, conversation: Conversation) -> str:
         for name in ("tool_use", "default") if conversation.tools else ("default",):
             if name in self.sources:
                 return self.sources[name]
@@ -139,7 +142,7 @@ class ChatTemplate:
     def _render(self, conversation: Conversation, **options: Any) -> Any:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        source, variables = self._source(conversation), self._special_tokens | options
+        source, variables = self.source(conversation), self._special_tokens | options
         if self._date and "strftime_now" in source:
             source, variables["date_codes"] = _FIXED_CLOCK + source, _date_codes(self._date)
         try:
