@@ -1,20 +1,22 @@
 """`trainer.load`, and the model that it returns."""
 
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from trainer.config import jobfile
+from trainer.config.evaluation import Tasks
 from trainer.config.schema import validate
 from trainer.distributed.placement import Placement
 from trainer.errors import ExitProcess, UserError
-from trainer.inference.options import Sampling
+from trainer.inference.options import REPLY_TOKENS, Sampling
 from trainer.io.console import preserving_logging
 
 if TYPE_CHECKING:
     from trainer.inference.session import InferenceSession
 
 AnyPath = str | os.PathLike[str]
+Messages = Sequence[Mapping[str, Any]]
 EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -54,7 +56,7 @@ class Model:
 
     def generate(
         self,
-        prompts: str | Iterable[str],
+        prompts: str | Iterable[str | Messages],
         *,
         max_tokens: int = 64,
         temperature: float = 1.0,
@@ -62,21 +64,59 @@ class Model:
         top_p: float = 1.0,
         samples: int = 1,
         seed: int = 0,
+        chat: bool = False,
+        system: str | None = None,
     ) -> list[str]:
         """The text that follows each prompt, with a prompt's `samples` next to each other.
 
-        The options are those of `trainer sample`. A single string counts as one prompt.
+        The options are those of `trainer sample`. A single string counts as one prompt. With
+        `chat`, a prompt is a user's message or a list of messages, and the text is the reply.
         """
+        from trainer.data.chat.prompts import as_prompt
+        from trainer.inference.chat import sample_replies
         from trainer.inference.sampling import sample
 
         options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k}
         sampling = validate(Sampling, options | {"top_p": top_p, "samples": samples, "seed": seed})
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        given: list[Any] = [as_prompt(prompt, system) if chat else prompt for prompt in prompts]
+        if not chat and system is not None:
+            raise UserError("system is part of a conversation. Add chat=True.")
         for prompt in prompts:
-            if not isinstance(prompt, str):
-                raise UserError(f"A prompt must be a string, not {prompt!r:.60}.")
+            if not (chat or isinstance(prompt, str)):
+                raise UserError(f"A prompt must be a string, not {prompt!r:.60}, unless chat=True.")
         with self.session.running():
-            return [text for texts in sample(self.session, prompts, sampling) for text in texts]
+            written = (sample_replies if chat else sample)(self.session, given, sampling)
+            return [text for texts in written for text in texts]
+
+    def chat(self, messages: str | Messages, **options: Any) -> str:
+        """The assistant's next turn. The options are those of `stream_chat`."""
+        return "".join(self.stream_chat(messages, **options))
+
+    def stream_chat(
+        self,
+        messages: str | Messages,
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        max_tokens: int = REPLY_TOKENS,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> Iterator[str]:
+        """The assistant's next turn in pieces, as `trainer chat` prints it.
+
+        `messages` is the whole conversation so far, or a user's first message.
+        """
+        from trainer.data.chat.prompts import as_prompt
+        from trainer.inference.chat import Responder
+
+        options = {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k}
+        sampling = validate(Sampling, options | {"top_p": top_p, "seed": seed})
+        conversation = as_prompt(messages, system, tools)
+        with self.session.running():
+            return Responder.of(self.session).reply(conversation, sampling)
 
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """For each (context, continuation), the log-probability of the continuation, in nats."""
@@ -104,6 +144,35 @@ class Model:
             raise UserError('Give either data or, for a run, part="validation" or part="test".')
         with self.session.running():
             return measure(self.session, paths, part)
+
+    def evaluate_tasks(
+        self,
+        tasks: str | Iterable[str],
+        *,
+        include_path: AnyPath | None = None,
+        limit: float | None = None,
+        num_fewshot: int | None = None,
+        chat: bool | None = None,
+        system: str | None = None,
+        allow_code: bool | None = None,
+        log_samples: bool = False,
+    ) -> dict[str, Any]:
+        """lm-evaluation-harness's results, as `trainer eval --tasks --json` prints them."""
+        from trainer.inference.tasks.loaded import evaluate_tasks
+
+        given = {
+            "tasks": [tasks] if isinstance(tasks, str) else list(tasks),
+            "include_path": include_path and os.fspath(include_path),
+            "limit": limit,
+            "num_fewshot": num_fewshot,
+        }
+        options = validate(
+            Tasks, given | {"chat": chat, "system": system, "allow_code": allow_code}
+        )
+        if not options.tasks:
+            raise UserError('Name a task, as in evaluate_tasks(["hellaswag"]).')
+        with self.session.running():
+            return evaluate_tasks(self.session, options, log_samples)
 
     def export(
         self,

@@ -39,9 +39,11 @@ def train(
         if not isinstance(tracker, Tracker):
             raise UserError(f"{tracker!r} is not an instance of a subclass of trainer.Tracker.")
 
+    from trainer.inference.tasks.live import LiveTasks
     from trainer.training import session
 
-    folder = session.train(config, trackers, placement or Placement(), writer, exit_process)
+    tasks = LiveTasks if config.eval.tasks else None
+    folder = session.train(config, trackers, placement or Placement(), writer, exit_process, tasks)
     result = RunResult(folder)
     if not exit_process:
         result.to_dict()  # read it before a later call can resume the run
@@ -60,6 +62,7 @@ class RunResult:
     starts: list[dict[str, Any]]
     metrics: list[dict[str, Any]]
     validation: list[dict[str, Any]]
+    tasks: list[dict[str, Any]]
     job: dict[str, Any]
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

@@ -1,116 +1,142 @@
-"""The log-likelihood of continuations, tokenized and truncated as lm-evaluation-harness does."""
+"""The log-likelihood of continuations, truncated as lm-evaluation-harness does."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from trainer.errors import UserError
-from trainer.inference.generation import in_compute_dtype
-from trainer.inference.sampling import inference_program, prompt_width, require_embedded
+from trainer.inference.prompts import Pair, Prompts
+from trainer.inference.runner import (
+    Progress,
+    Runner,
+    abstract_ids,
+    on_devices,
+    require_decoder,
+    session_runner,
+)
 from trainer.inference.session import InferenceSession
 from trainer.models.architecture import Batch, Weights
+from trainer.models.context import Context
 from trainer.models.t5.modules import START
-from trainer.training.step import Program
 
 _TOKENS_PER_RANK = 4096  # in one batch, for each data-parallel rank
 
-Example = dict[str, list[int]]  # one sequence of a batch, before padding
 
-
-def log_likelihood(session: InferenceSession, pairs: Sequence[tuple[str, str]]) -> list[float]:
+def log_likelihood(session: InferenceSession, texts: Sequence[tuple[str, str]]) -> list[float]:
     """For each (context, continuation), the sum of the continuation's token log-probabilities."""
-    if session.job.model.spec.kind == "encoder":
-        raise UserError("BERT fills in masked tokens and cannot score a text. Use `evaluate`.")
-    examples = [_example(session, number, *pair) for number, pair in enumerate(pairs, 1)]
-    lengths = [max(map(len, example.values())) for example in examples]
-    # Longest first, so that a batch holds little padding and running out of memory comes early.
-    waiting = sorted(
-        (n for n, example in enumerate(examples) if example["weights"]), key=lambda n: -lengths[n]
+    require_decoder(session.job.model.spec.kind)
+    runner, weights, progress = session_runner(session)
+    prompts = session.cached(
+        "prompts", lambda: Prompts(session.job, session.tokenizer, runner.longest)
     )
-    results = [0.0] * len(pairs)
-    while waiting:
-        session.say_periodically(f"pair {len(pairs) - len(waiting)}/{len(pairs)}")
-        program = _program(session, len(waiting), lengths[waiting[0]])
-        taken, waiting = waiting[: program.layout.batch], waiting[program.layout.batch :]
-        sums = _score(session, program, [examples[n] for n in taken])
-        for n, total in zip(taken, sums, strict=False):
-            results[n] = float(total)
-    return results
+    return [total for total, _ in Scorer(runner, prompts.pairs(texts))(weights(), progress)]
 
 
-def _example(session: InferenceSession, number: int, context: str, continuation: str) -> Example:
-    job, tokenizer = session.job, session.tokenizer
-    # A tokenizer attaches a space to the word after it, so trailing whitespace is scored.
-    whole, context = context + continuation, context.rstrip()
-    continuation, given = whole[len(context) :], tokenizer.encode(context)
-    if job.encoder_length:
-        scored = tokenizer.encode(continuation)
-    else:
-        scored = tokenizer.encode(whole)[len(given) :]
-        if continuation and not scored:  # it merged into the context's last token
-            scored = tokenizer.encode_after(context, given, continuation)
-    require_embedded(session, number, [*given, *scored])
+@dataclasses.dataclass
+class _Sequence:
+    """One forward pass. Pairs that differ only in their last token, such as A to D, share it."""
 
-    limit = _longest(session)
-    if len(scored) > limit:
-        raise UserError(
-            f"Continuation {number} has {len(scored):,} tokens, and the model reads at most "
-            f"{limit:,}. Shorten it, or load the model with a larger sequence_length."
-        )
-    if job.encoder_length:
-        encoded = [*given, tokenizer.eos_id][-job.encoder_length :]
-        ids = [START, *scored]
-        rest = {"encoder_tokens": encoded, "encoder_segments": [1] * len(encoded)}
-        rest["segments"] = [1] * len(scored)
-    else:
-        given = [*tokenizer.start_ids, *given] or [tokenizer.eos_id]
-        ids, rest = [*given, *scored][-limit - 1 :], {}
-    weights = [0] * (len(ids) - 1 - len(scored)) + [1] * len(scored) if scored else []
-    return {"tokens": ids[:-1], "targets": ids[1:], "weights": weights, **rest}
+    tokens: np.ndarray
+    encoder_tokens: np.ndarray
+    scored: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # by the pair's index
+
+    @property
+    def length(self) -> int:
+        return max(len(self.tokens), len(self.encoder_tokens))
 
 
-def _longest(session: InferenceSession) -> int:
-    """The model's context length, unless the user set a sequence_length."""
-    job = session.job
-    if session.sets("sequence_length"):
-        return job.sequence_length
-    return job.model.max_positions or job.sequence_length
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    sequences: list[_Sequence]
+    context: Context
+    width: int
+    step: Any
 
 
-def _program(session: InferenceSession, examples: int, longest: int) -> Program:
-    """Sizes are rounded up, so that few programs are compiled."""
-    job = session.job
-    width = min(prompt_width(longest), max(_longest(session), job.encoder_length))
-    lengths = {"sequence_length": width, "input_length": width if job.encoder_length else None}
-    ranks = inference_program(session).layout.data_parallel
-    per_rank = min(2 ** ((examples - 1) // ranks).bit_length(), _TOKENS_PER_RANK // width)
-    return inference_program(session, ranks * max(per_rank, 1), lengths)
+class Scorer:
+    """Plans and compiles its batches once, and then scores the same pairs on any weights."""
 
+    def __init__(self, runner: Runner, pairs: Sequence[Pair]) -> None:
+        self._runner, self._count = runner, len(pairs)
+        self._has_encoder = bool(runner.program.job.encoder_length)
+        self._batches: list[_Batch] = []
+        # Longest first, so that a batch holds little padding and running out of memory comes early.
+        sequences = sorted(self._sequences(pairs), key=lambda sequence: -sequence.length)
+        done, size, width = 0, 0, 0
+        while (left := len(sequences) - done) > 0:
+            needed = runner.width(sequences[done].length)
+            if needed != width and left > size:  # one last batch is not worth another program
+                width = needed
+                context = runner.context(left, _TOKENS_PER_RANK // width, width)
+                step, size = self._compile(context, width), context.rules.layout.batch
+            self._batches.append(_Batch(sequences[done : done + size], context, width, step))
+            done += size
 
-def _score(session: InferenceSession, program: Program, examples: list[Example]) -> np.ndarray:
-    def padded(name: str) -> jax.Array:
-        array = np.zeros((program.layout.batch, program.job.sequence_length), np.int32)
-        for sequence, example in zip(array, examples, strict=False):
-            sequence[: len(example[name])] = example[name]
-        return jax.make_array_from_callback(array.shape, program.batch_sharding, array.__getitem__)
+    def __call__(self, weights: Weights, progress: Progress) -> list[tuple[float, bool]]:
+        """Each pair's log-likelihood, and whether greedy decoding would write its continuation."""
+        results = [(0.0, True)] * self._count
+        for number, batch in enumerate(self._batches, 1):
+            progress(f"log-likelihood batch {number}/{len(self._batches)}")
+            outputs = jax.device_get(batch.step(weights, self._inputs(batch)))
+            for sequence, log_probs, is_greedy in zip(batch.sequences, *outputs, strict=False):
+                start = 0
+                for index, ids in sequence.scored.items():
+                    own = slice(start, start := start + len(ids))
+                    results[index] = math.fsum(log_probs[own]), bool(is_greedy[own].all())
+        return results
 
-    def sums(weights: Weights, batch: Batch) -> jax.Array:
-        model = program.architecture.model(weights)
-        with program.context.matmul_precision():
-            hidden = model(batch, program.context)
-            each = model.log_probs(hidden, batch["targets"], program.context)
-        return (each * batch["weights"]).sum(axis=1)
+    def _sequences(self, pairs: Sequence[Pair]) -> list[_Sequence]:
+        runner, sequences = self._runner, []
+        newest: dict[tuple[bytes, bytes], _Sequence] = {}
+        for index, (given, scored) in enumerate(pairs):
+            if not len(scored):
+                continue
+            before = [START] if self._has_encoder else given
+            tokens = np.concatenate([before, scored[:-1]], dtype=np.int32)[-runner.longest :]
+            encoded = (
+                given[-runner.program.job.encoder_length :] if self._has_encoder else given[:0]
+            )
+            shared = newest.get(key := (tokens.tobytes(), encoded.tobytes()))
+            if not shared or sum(map(len, [*shared.scored.values(), scored])) > shared.length:
+                sequences.append(shared := _Sequence(tokens, encoded))
+            shared.scored[index], newest[key] = scored, shared
+        return sequences
 
-    def compile_step() -> jax.stages.Compiled:
-        session.watchdog.expect("compilation")
-        step = jax.jit(sums, out_shardings=program.rules.sharding())
-        compiled = program.compile(step.lower(weights, batch))
-        session.cluster.gather("compiled")
-        return compiled
+    def _names(self) -> list[str]:
+        for_t5 = ["segments", "encoder_tokens", "encoder_segments"] if self._has_encoder else []
+        return ["tokens", "targets", "places", *for_t5]
 
-    weights = session.weights(program, in_compute_dtype(program))
-    batch = {name: padded(name) for name in examples[0]}
-    step = session.cached(("log-likelihood", program), compile_step)
-    session.watchdog.expect("a batch")
-    return np.asarray(step(weights, batch))
+    def _inputs(self, batch: _Batch) -> Batch:
+        """Each of `targets` is predicted from the token that `places` names."""
+        shape = batch.context.rules.layout.batch, batch.width
+        arrays = {name: np.zeros(shape, np.int32) for name in self._names()}
+        for index, sequence in enumerate(batch.sequences):
+            end, scored = len(sequence.tokens), list(sequence.scored.values())
+            values = {
+                "tokens": sequence.tokens,
+                "targets": np.concatenate(scored),
+                "places": np.concatenate([np.arange(end - len(ids), end) for ids in scored]),
+                "segments": np.ones(end),
+                "encoder_tokens": sequence.encoder_tokens,
+                "encoder_segments": np.ones(len(sequence.encoder_tokens)),
+            }
+            for name, array in arrays.items():
+                array[index, : len(values[name])] = values[name]
+        return {name: on_devices(array, batch.context) for name, array in arrays.items()}
+
+    def _compile(self, context: Context, width: int) -> Any:
+        runner = self._runner
+
+        def score(weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
+            model = runner.program.architecture.model(weights)
+            hidden = jnp.take_along_axis(model(batch, context), batch["places"][..., None], axis=1)
+            return model.log_probs_and_greedy(hidden, batch["targets"], context)
+
+        step = jax.jit(score, out_shardings=context.rules.sharding())
+        batch = dict.fromkeys(self._names(), abstract_ids(context, width))
+        key = "score", context.rules.layout.batch, width
+        return runner.compile(key, lambda: step.lower(runner.abstract_weights, batch))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -28,10 +28,22 @@ def preserving_logging() -> Iterator[None]:
         yield
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table. A cell cannot send control characters to the terminal."""
+    cells = [[text if text.isprintable() else repr(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
 def table(facts: dict[str, Any]) -> str:
     lines = {name: value for name, value in facts.items() if value is not None}
     width = max(map(len, lines))
     return "\n".join(
-        f"{name.replace('_', ' '):<{width}}  {f'{value:,}' if type(value) is int else value}"
+        f"{_label(name):<{width}}  {f'{value:,}' if type(value) is int else value}"
         for name, value in lines.items()
     )
+
+
+def _label(name: str) -> str:
+    """A key such as `peak_bytes` reads as words. A task's `arc_easy/acc` is a name, and stays."""
+    return name.replace("_", " ") if name.isidentifier() else name

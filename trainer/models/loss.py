@@ -43,6 +43,7 @@ class _Softmax(NamedTuple):
 class _Pass(NamedTuple):
     sums: CrossEntropy
     log_probs: jax.Array
+    is_greedy: jax.Array  # whether no token is more likely than the target
     gradients: tuple[jax.Array, Head] | None  # of `sums.loss`, by the hidden states and the head
 
 
@@ -94,6 +95,14 @@ class LanguageModel(nnx.Module):
         per_token.defvjp(forward, backward)
         return per_token(hidden, self.head(), targets)
 
+    def log_probs_and_greedy(
+        self, hidden: jax.Array, targets: jax.Array, context: Context
+    ) -> tuple[jax.Array, jax.Array]:
+        """For evaluation: `log_probs`, and whether each target is the most likely token."""
+        inputs = hidden, self.head(), targets, jnp.zeros(targets.shape)
+        result = _run(self._softmax(0.0), context.rules, *inputs, gradients=False)
+        return result.log_probs, result.is_greedy[:, : targets.shape[1]]
+
     def _softmax(self, z_loss: float) -> _Softmax:
         return _Softmax(self.config.vocab_size or 0, self.config.logit_softcap, z_loss)
 
@@ -114,7 +123,9 @@ def _run(
         functools.partial(_on_device, softmax, rules, gradients=gradients),
         mesh=rules.mesh,
         in_specs=(batch, rules.spec("vocab"), batch, batch),
-        out_specs=_Pass(replicated, batch, (batch, Head(*head_specs)) if gradients else None),
+        out_specs=_Pass(
+            replicated, batch, batch, (batch, Head(*head_specs)) if gradients else None
+        ),
         check_vma=False,
     )(hidden, head._replace(table=head.table.astype(hidden.dtype)), *labels)
     result = result._replace(log_probs=result.log_probs[:, :length])
@@ -154,7 +165,7 @@ def _on_device(
             (weight * losses).sum() + z_loss, (weight * (chosen == 0)).sum(), z_loss
         )
         if not gradients:
-            return None, (sums, losses, None)
+            return None, (sums, (-losses, chosen == 0), None)
         probabilities = jnp.exp(logits) / total[:, None]
         if softmax.z_loss:
             probabilities *= 1 + 2 * softmax.z_loss * log_z[:, None]
@@ -164,7 +175,7 @@ def _on_device(
         d_bias = None if head.bias is None else d_head.bias + d_logits.sum(axis=0)
         d_logits = d_logits.astype(x.dtype)
         d_head = Head(d_head.table + matmul(d_logits.T, x), d_bias)
-        return d_head, (sums, losses, d_logits @ head.table)
+        return d_head, (sums, (-losses, chosen == 0), d_logits @ head.table)
 
     tokens = targets.size
     count = math.ceil(tokens / memory.tokens_per_loss_chunk(*head.table.shape))
@@ -177,11 +188,11 @@ def _on_device(
 
     zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.float32), head) if gradients else None
     chunks = in_chunks(hidden), in_chunks(targets), in_chunks(weights)
-    d_head, (sums, losses, d_hidden) = jax.lax.scan(one_chunk, zeros, chunks)
+    d_head, (sums, by_chunk, d_hidden) = jax.lax.scan(one_chunk, zeros, chunks)
     sums = jax.lax.psum(jax.tree.map(jnp.sum, sums), token_axes)
-    per_token = -losses.reshape(-1)[:tokens].reshape(targets.shape)
+    log_probs, is_greedy = (x.reshape(-1)[:tokens].reshape(targets.shape) for x in by_chunk)
     if not gradients:
-        return _Pass(sums, per_token, None)
+        return _Pass(sums, log_probs, is_greedy, None)
     d_hidden = d_hidden.reshape(-1, hidden.shape[2])[:tokens].reshape(hidden.shape)
     d_head = Head(sum_table_gradient(d_head.table, rules), jax.lax.psum(d_head.bias, token_axes))
-    return _Pass(sums, per_token, (jax.lax.psum(d_hidden, vocab_axes), d_head))
+    return _Pass(sums, log_probs, is_greedy, (jax.lax.psum(d_hidden, vocab_axes), d_head))

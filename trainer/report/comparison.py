@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.data import store
 from trainer.errors import UserError
+from trainer.io.console import aligned
 from trainer.report.differences import Rows, as_text, by_key, run_names, split_keys
 from trainer.runs import Run, metrics
 from trainer.runs.metrics_table import MetricsTable
@@ -30,8 +31,8 @@ def compare(paths: Sequence[str], as_json: bool) -> Iterator[str]:
 
 def _describe(runs: Sequence[Run], differing: Rows) -> str:
     names, facts = run_names(runs), [metrics.overview(run) for run in runs]
-    outcomes, losses, speeds = zip(*map(_results, runs, facts), strict=True)
-    results = by_key(outcomes) | by_key(losses) | by_key(speeds)
+    outcomes, losses, scores, speeds = zip(*map(_results, runs, facts), strict=True)
+    results = by_key(outcomes) | by_key(losses) | by_key(scores) | by_key(speeds)
     known = {key: row for key, row in results.items() if any(v is not None for v in row)}
     lines = _aligned([("", names), *differing.items(), *known.items()])
     lines.insert(1 + len(differing), "" if differing else "The jobs are the same.\n")
@@ -41,7 +42,7 @@ def _describe(runs: Sequence[Run], differing: Rows) -> str:
 
 
 def _results(run: Run, facts: dict[str, Any]) -> list[dict[str, Any]]:
-    """In three groups, so that a corpus which only a later run has stays among the losses."""
+    """In groups, so that a corpus which only a later run has stays among the losses."""
     with MetricsTable(metrics.stream(run), with_extras=True) as logged:
         losses = {
             "loss": _last(logged, "step", "loss"),
@@ -51,6 +52,7 @@ def _results(run: Run, facts: dict[str, Any]) -> list[dict[str, Any]]:
             if name.startswith(metrics.CORPUS_LOSS):
                 corpus = name.removeprefix(metrics.CORPUS_LOSS)
                 losses[f"  on {corpus}"] = _last(logged, "validation", name)
+        scores = {name: _last(logged, "tasks", name) for name in logged.extras("tasks")}
         speed, mfu = logged.median("tokens_per_second"), logged.median("mfu")
     step = f"{facts['step']} of {facts['steps'] or facts['step']}"
     speeds = {
@@ -60,7 +62,7 @@ def _results(run: Run, facts: dict[str, Any]) -> list[dict[str, Any]]:
         "newest checkpoint": max(facts["checkpoints"], default=None),
         "restarts": len(logged.attempts[1:]),
     }
-    return [{"state": facts["state"], "step": step}, losses, speeds]
+    return [{"state": facts["state"], "step": step}, losses, scores, speeds]
 
 
 def _last(logged: MetricsTable, kind: str, name: str) -> str | None:
@@ -69,7 +71,4 @@ def _last(logged: MetricsTable, kind: str, name: str) -> str | None:
 
 
 def _aligned(rows: Sequence[tuple[str, Sequence[Any]]]) -> list[str]:
-    texts = [[key, *(as_text(value) or "-" for value in values)] for key, values in rows]
-    cells = [[text if text.isprintable() else repr(text) for text in row] for row in texts]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return aligned([[key, *(as_text(value) or "-" for value in values)] for key, values in rows])

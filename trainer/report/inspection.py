@@ -36,6 +36,11 @@ def _lines(run: dict[str, Any], logged: MetricsTable) -> dict[str, Any]:
         known = [f"{loss:.4f} at step {step}" for step, loss in logged.end_losses(kind) if loss]
         return ", ".join(known) or None
 
+    def scores(name: str) -> str:
+        points = list(logged.points("tasks", name))
+        ends = dict.fromkeys([points[0], points[-1]])
+        return ", ".join(f"{value:.4f} at step {step}" for step, value in ends)
+
     speed, mfu = logged.median("tokens_per_second"), logged.median("mfu")
     return {
         "state": run["state"],
@@ -43,6 +48,7 @@ def _lines(run: dict[str, Any], logged: MetricsTable) -> dict[str, Any]:
         "step": f"{run['step']} of {run['steps']}",
         "loss": trend("step"),
         "validation loss": trend("validation"),
+        **{name: scores(name) for name in logged.extras("tasks")},
         "median tokens/s": speed and round(speed),
         "median MFU": mfu and f"{mfu:.1%}",
         "checkpoints": ", ".join(map(str, run["checkpoints"])) or "none",

@@ -48,7 +48,7 @@ def render(folders: Sequence[str], dollars_per_hour: float | None = None) -> str
 <h1>{title}</h1>
 {top}
 {_table(names, by_key(overviews))}
-<p>Time in training excludes start-up, validation, checkpointing, repeated steps and gaps between
+<p>Time in training excludes start-up, evaluation, checkpointing, repeated steps and gaps between
 restarts. The cost covers the time that a trainer ran, at {price}.</p>
 <h2>By step</h2>
 <p>Dashed lines mark restarts, and triangles mark checkpoints.</p>
@@ -73,6 +73,7 @@ def _overview(run: Facts, logged: MetricsTable, dollars_per_hour: float | None) 
         "Step": f"{run['step']:,} of {run['steps'] or run['step']:,}",
         "Loss": last_loss("step"),
         "Validation loss": last_loss("validation"),
+        **{name: f"{max(logged.points('tasks', name))[1]:.4f}" for name in logged.extras("tasks")},
         "Hardware": logged.hardware,
         "Median tokens per second": speed and f"{speed:,.0f}",
         "Median MFU": mfu and f"{mfu:.1%}",
@@ -109,13 +110,14 @@ def _charts(tables: list[MetricsTable]) -> Iterator[tuple[str, str, str]]:
     """The title, the kind of event and the metric of each."""
     found = {
         kind: list(dict.fromkeys(name for logged in tables for name in logged.extras(kind)))
-        for kind in ("step", "validation")
+        for kind in ("step", "validation", "tasks")
     }
     corpora = [name for name in found["validation"] if name.startswith(metrics.CORPUS_LOSS)]
     yield "Loss", "step", "loss"
     yield "Validation loss", "validation", "loss"
     for name in corpora:
         yield f"Validation loss on {name.removeprefix(metrics.CORPUS_LOSS)}", "validation", name
+    yield from ((name, "tasks", name) for name in found["tasks"])
     yield from ((title, "step", name) for name, title in _TITLES.items())
     yield from ((name, "step", name) for name in found["step"])
     for name in found["validation"]:

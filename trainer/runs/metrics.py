@@ -21,6 +21,7 @@ CORPUS_LOSS = "loss/"  # and a corpus's path: a key of a validation, if it has s
 
 # Each of these is absent, null, or a number whose magnitude is below its limit.
 _LIMITS = [*((key, LARGEST_VALUE) for key in MEASURES), ("time", 1e11), ("startup_seconds", 1e11)]
+_LISTS = {"starts": "start", "metrics": "step", "validation": "validation", "tasks": "tasks"}
 _MAX_LINE_BYTES = 4 << 20  # a `start` holds the job
 _FILES_IN_PARALLEL = 8
 _MAX_WARNINGS = 5
@@ -85,7 +86,7 @@ def summary_json(run: Run) -> Iterator[str]:
     job = facts.pop("job")
     with MetricsTable(stream(run), with_json=True) as table:
         yield json.dumps(facts).removesuffix("}")
-        for key, kind in (("starts", "start"), ("metrics", "step"), ("validation", "validation")):
+        for key, kind in _LISTS.items():
             yield f', "{key}": ['
             for number, text in enumerate(table.json_rows(kind)):
                 yield f", {text}" if number else text

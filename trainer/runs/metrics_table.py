@@ -27,7 +27,7 @@ CREATE VIEW timeline AS
     SELECT events.rowid AS position, * FROM events CROSS JOIN attempts ON attempt = number;
 CREATE VIEW kept AS SELECT * FROM timeline WHERE step <= kept_to OR kind = 'start';
 """
-_KINDS = ("start", "step", "validation", "checkpoint")
+_KINDS = ("start", "step", "validation", "tasks", "checkpoint")
 
 
 @dataclasses.dataclass
@@ -89,7 +89,7 @@ class MetricsTable:
         return self._select(f"step, {name}", kind, f"AND {name} IS NOT NULL ORDER BY position")
 
     def extras(self, kind: str) -> list[str]:
-        """The names of the other metrics, such as an objective's. It needs `with_extras`."""
+        """The other metrics, such as an objective's. Except for tasks, it needs `with_extras`."""
         return [name for of, name in self._extras if of == kind and self.count(kind, name)]
 
     def count(self, kind: str, name: str) -> int:
@@ -147,7 +147,7 @@ class MetricsTable:
             if kind not in _KINDS:
                 continue
             position += 1  # as SQLite numbers the rows
-            if self._with_extras and kind in ("step", "validation"):
+            if kind == "tasks" or (self._with_extras and kind in ("step", "validation")):
                 self._add_extras(event, position)
             if self._with_json:
                 is_start = kind == "start"  # only `starts` keeps the "event" key

@@ -10,11 +10,11 @@ class Event:
     """One line of a run's `metrics/*.jsonl`."""
 
     kind: str
-    """`start`, `step`, `validation`, `pause`, `checkpoint` or `end`."""
+    """`start`, `step`, `validation`, `tasks`, `pause`, `checkpoint` or `end`."""
     step: int
     time: float
     values: Mapping[str, Any]
-    """The metrics of a `step` or a `validation`, or the details of another kind of event."""
+    """The metrics of a `step`, a `validation` or `tasks`, or the details of another event."""
 
 
 class Tracker:

@@ -12,6 +12,8 @@ from trainer.io.console import say
 from trainer.runs.metrics import corpus_losses
 from trainer.tracking import Event, Tracker
 
+_MOST_SCORES = 12  # MMLU alone has 62
+
 
 def describe_step(status: Mapping[str, Any]) -> str:
     parts = [f"loss {status['loss']:.4f}", f"{status['tokens_per_second']:,.0f} tokens/s"]
@@ -52,5 +54,9 @@ class ProgressBar(Tracker):
                 each = ", ".join(f"{name} {loss:.4f}" for name, loss in corpus_losses(event.values))
                 overall = f"step {event.step}: validation loss {event.values['loss']:.4f}"
                 say(f"{overall} ({each})" if each else overall)
+            case "tasks":
+                shown = [f"{name} {value:.4f}" for name, value in event.values.items()]
+                more = f", and {len(shown) - _MOST_SCORES} more" * (len(shown) > _MOST_SCORES)
+                say(f"step {event.step}: {', '.join(shown[:_MOST_SCORES])}{more}")
             case "checkpoint":
                 say(f"step {event.step}: checkpoint saved")

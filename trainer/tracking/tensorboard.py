@@ -27,7 +27,7 @@ _Event = message_class(
     }
 )
 _SESSION_START = 1
-SECTIONS = {"step": "train", "validation": "validation"}
+SECTIONS = {"step": "train", "validation": "validation", "tasks": "tasks"}
 
 
 class TensorBoardWriter(BufferedTracker):

@@ -20,7 +20,7 @@ from trainer.training.profiling import Profiler
 from trainer.training.reporter import Reporter
 from trainer.training.state import State
 from trainer.training.step import Metrics, Program
-from trainer.training.validation import evaluate
+from trainer.training.validation import TaskScorer, evaluate
 
 
 class NotFinite(Exception):
@@ -32,7 +32,7 @@ class NotFinite(Exception):
 
 
 class _Interrupted(Exception):
-    """Every process raises it after the same batch of a validation."""
+    """Every process raises it after the same batch of a validation or of the tasks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Loop:
     checkpointer: Checkpointer
     reporter: Reporter
     profiler: Profiler
+    tasks: TaskScorer | None = None
 
     def run(self, state: State, start: int) -> int:
         """Train from step `start`. Returns the last step, which has a checkpoint."""
@@ -89,8 +90,10 @@ class Loop:
                 unread = metrics
 
                 save = step == last or _due(step, job.checkpoint.every, job.checkpoint.keep_every)
-                validate = job.eval.every and (step == last or _due(step, job.eval.every))
-                if save or flag or (validate and self.compiled.eval_step):
+                validate = bool(job.eval.every) and self.data.validation is not None
+                validate &= step == last or _due(step, job.eval.every)
+                score = bool(self.tasks) and (step == last or _due(step, job.eval.tasks_every))
+                if save or flag or validate or score:
                     flag, unread = max(flag, self._read(step, metrics)), None
                     if step == last and not state["updates"]:
                         raise NotFinite(
@@ -98,7 +101,7 @@ class Loop:
                             "gradient overflowed float16.",
                             "Raise steps, so that the loss scale can settle",
                         )
-                    if self._pause(step, state, batch, flag, save, bool(validate)):
+                    if self._pause(step, state, batch, flag, save, validate, score):
                         break
 
         # No step follows the last save, so try one and drop its result. A run is finished only
@@ -117,9 +120,16 @@ class Loop:
         return StopFlag(int(metrics["stop_flag"]))
 
     def _pause(
-        self, step: int, state: State, batch: Batch, flag: StopFlag, save: bool, validate: bool
+        self,
+        step: int,
+        state: State,
+        batch: Batch,
+        flag: StopFlag,
+        save: bool,
+        validate: bool,
+        score: bool,
     ) -> bool:
-        """Validate and save, checking for a signal meanwhile. Returns whether to stop."""
+        """Validate, save and run the tasks, checking for a signal. Returns whether to stop."""
 
         @functools.cache
         def save_once() -> None:
@@ -145,6 +155,10 @@ class Loop:
 
         if validate and flag != StopFlag.STOP:
             self._validate(step, state, between_batches)
+        if score and save and flag != StopFlag.STOP:  # first, since tasks can take long, or fail
+            save_during_validation()
+        if score:
+            self._run_tasks(step, state, between_batches)
         if save or flag:
             save_once()
         if flag == StopFlag.STOP or self.stop_signal.agreed() == StopFlag.STOP:
@@ -153,8 +167,7 @@ class Loop:
         return False
 
     def _validate(self, step: int, state: State, between_batches: Callable[[], None]) -> None:
-        if not self.compiled.eval_step or self.data.validation is None:
-            return
+        assert self.compiled.eval_step and self.data.validation is not None
 
         def on_batch() -> None:
             self.watchdog.expect(f"the validation after step {step}")
@@ -176,6 +189,22 @@ class Loop:
             self.reporter.trackers.log("validation", step, **result)
         else:
             self.cluster.say(f"step {step}: validation cut short; run `trainer eval` for one")
+
+    def _run_tasks(self, step: int, state: State, between_batches: Callable[[], None]) -> None:
+        assert self.tasks
+
+        def progress(doing: str) -> None:
+            between_batches()
+            self.watchdog.expect(f"the tasks after step {step} ({doing})")
+            self.reporter.validation_batch()
+
+        scores = None
+        with self.reporter.pause(step, "tasks"), contextlib.suppress(_Interrupted):
+            scores = self.tasks.scores(state["weights"], progress)
+        if scores:
+            self.reporter.trackers.log("tasks", step, **scores)
+        elif scores is None:
+            self.cluster.say(f"step {step}: tasks cut short; run `trainer eval --tasks` for scores")
 
     def _save(self, step: int, state: State) -> None:
         self.watchdog.expect(f"saving step {step}")

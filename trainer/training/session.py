@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import psutil
@@ -36,6 +36,9 @@ from trainer.training.reporter import Reporter
 from trainer.training.resolve import resolve
 from trainer.training.starting import Starter
 from trainer.training.step import Program
+from trainer.training.validation import TaskScorer
+
+LoadTasks = Callable[[Job, Tokenizer, Watchdog], TaskScorer]
 
 
 def train(
@@ -44,6 +47,7 @@ def train(
     placement: Placement,
     writer: str | None,
     exit_process: ExitProcess | None,
+    load_tasks: LoadTasks | None = None,
 ) -> epath.Path:
     """Returns the folder of the finished run."""
     assert job.output
@@ -55,7 +59,7 @@ def train(
         compilation.use_cache(job, cluster),
     ):
         run = runs.Run(job.output)
-        early_end = TrainingSession(run, watchdog, trackers, began).train(job, writer)
+        early_end = TrainingSession(run, watchdog, trackers, began).train(job, writer, load_tasks)
         if not exit_process:
             cluster.gather("end")  # so that every process reads the final status
     if early_end:
@@ -74,11 +78,14 @@ class TrainingSession:
         self.lease: lease.Lease | None = None
         watchdog.on_failure = lambda cause: self._end("failed", cause)
 
-    def train(self, job: Job, writer: str | None) -> Diverged | Stopped | None:
+    def train(
+        self, job: Job, writer: str | None, load_tasks: LoadTasks | None
+    ) -> Diverged | Stopped | None:
         """Returns why the run ended early. All processes agree on that, so it is no failure."""
         # Plan before taking the lease, so that a mistake is reported at once and writes nothing.
         seen = self._history(job)
         program, tokenizer = self._plan(job, seen)
+        tasks = load_tasks(program.job, tokenizer, self.watchdog) if load_tasks else None
         self.cluster.from_leader("start", lambda: self._take_lease(writer))
         if (history := self._history(job)) != seen:  # another writer came in between
             program, tokenizer = self._plan(job, history)
@@ -103,7 +110,9 @@ class TrainingSession:
         if reason := gains_nothing(job, program.accelerator):
             self.cluster.say(f"Warning: {reason}")
         validates = bool(job.eval.every) and data.validation is not None
-        program, compiled = self._compile(program, validates)
+        program, compiled = self._compile(program, validates or bool(tasks))
+        if tasks:
+            tasks.compile(program, self.run)
         self.cluster.gather("start")
         starter = Starter(program, compiled, self.watchdog)
         saved, resumed = starter.resume(self.store, 0 if history.is_new_branch else start)
@@ -112,7 +121,7 @@ class TrainingSession:
         else:
             start = saved
         self.cluster.from_leader("start", lambda: self.store.clear_after(saved))
-        loop = self._build_loop(program, compiled, data, start, saved)
+        loop = self._build_loop(program, compiled, data, tasks, start, saved)
         state = resumed or starter.new_state()
         with loop.stop_signal.listening(self.watchdog.exit_process):
             try:
@@ -199,7 +208,13 @@ class TrainingSession:
         return self._compile(Program(job, smaller, accelerator, jax.devices()), validates)
 
     def _build_loop(
-        self, program: Program, compiled: Compiled, data: feed.Data, start: int, saved: int
+        self,
+        program: Program,
+        compiled: Compiled,
+        data: feed.Data,
+        tasks: TaskScorer | None,
+        start: int,
+        saved: int,
     ) -> Loop:
         """`saved` is the step of the run's own newest checkpoint, which a new branch lacks."""
         job, cluster = program.job, self.cluster
@@ -225,6 +240,7 @@ class TrainingSession:
             checkpointer=self.checkpointer,
             reporter=reporter,
             profiler=Profiler(job.profile, self.run),
+            tasks=tasks,
         )
 
     def _confirm_finished(self, step: int) -> None:

@@ -3,16 +3,26 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from trainer.models.architecture import Weights
+from trainer.runs import Run
 from trainer.runs.metrics import CORPUS_LOSS
 from trainer.training.batches import batches
 from trainer.training.feed import HeldOut
 from trainer.training.step import Program, TermSums
+
+
+class TaskScorer(Protocol):
+    """Runs `eval.tasks`. It needs inference, which is above training, so the API supplies it."""
+
+    def compile(self, program: Program, run: Run) -> None: ...
+
+    def scores(self, weights: Weights, progress: Callable[[str], None]) -> dict[str, float]:
+        """Every process calls `progress` at the same points, seconds apart. It may raise."""
 
 
 def evaluate(
