@@ -11,7 +11,7 @@ from infra.config.stack import require_fit
 from infra.config.target import StackTarget, check_rental
 from meshpod_entry import shadowing
 from trainer.config import jobfile
-from trainer.config.data import HUB_PREFIX
+from trainer.config.data import HUB_PREFIX, is_hub_id
 from trainer.config.job import load_job
 from trainer.errors import UserError
 
@@ -66,6 +66,8 @@ def _check_options(job: StackJob) -> None:
     """The `model.*` keys make sense only together with the model's own."""
     words = [f"{key}={value}" for key, value in job.section.overrides.items()]
     load_job({"steps": 1, "batch": 1}, [word for word in words if not word.startswith("model.")])
+    if is_hub_id(job.section.model):
+        require_adapter(job, job.section.model, {})
     if job.run.startswith(HUB_PREFIX):
         if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", job.run.removeprefix(HUB_PREFIX)):
             raise UserError(f"{job.run} is not a repository on the Hub. Write hf:OWNER/NAME.")
@@ -78,6 +80,17 @@ def _check_model_to_come(job: StackJob, model: str, writer: Earlier) -> None:
     found = match_checkpoint(model, writer)
     if writer.kind != "command" and not (found and writer.kind in ("train", "export")):
         raise UserError(f"{model} will not be a model: {writer.name} writes {writer.run}.")
+    if writer.kind == "export":
+        if (
+            writer.section.adapter
+            if isinstance(writer, StackJob)
+            else "--adapter" in writer.arguments
+        ):
+            raise UserError(
+                f"{model} will hold only an adapter, which is not a model. Name its run, or a "
+                "merged export."
+            )
+        require_adapter(job, model, {})
     if not found or writer.kind != "train":
         return
     config = writer.config if not isinstance(writer, StackJob) else None
@@ -91,6 +104,15 @@ def _check_model_to_come(job: StackJob, model: str, writer: Earlier) -> None:
     if step > keys.get("steps", step):
         raise UserError(f"{writer.name} ends at step {keys['steps']:,}, before step {step:,}.")
     require_part(job, writer.name, keys)
+    require_adapter(job, writer.name, keys)
+
+
+def require_adapter(job: StackJob, model: str, keys: Mapping[str, Any]) -> None:
+    """`keys` are the dotted keys of the run that an `export` job reads, if it reads a run."""
+    if job.kind == "export" and job.section.adapter and not keys.get("lora.rank"):
+        raise UserError(
+            f"{model} is not a run with lora.rank, so it has no adapter. Remove export.adapter."
+        )
 
 
 def require_part(job: StackJob, run: str, keys: Mapping[str, Any]) -> None:

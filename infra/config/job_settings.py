@@ -20,6 +20,7 @@ from pydantic import (
 from infra.config.fields import Image, SecretName, Text, Variable, like
 from trainer.config import jobfile
 from trainer.config.data import Reading, one_or_many
+from trainer.config.evaluation import Tasks
 from trainer.config.schema import Section
 
 KINDS = ("train", "prepare", "eval", "sample", "export", "command")
@@ -38,6 +39,20 @@ def _requirement(text: str) -> str:
 def as_text(value: Any) -> str:
     """As it is written after KEY= on a command line."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    """A section's keys as its command's options."""
+    words = []
+    for key, value in options.items():
+        flag = key.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [
+                f"--{flag}={each}" for each in (value if isinstance(value, tuple) else [value])
+            ]
+    return words
 
 
 def _as_words(overrides: dict[str, Any]) -> dict[str, str]:
@@ -88,11 +103,17 @@ class SampleSettings(Section):
     """As `--max-tokens`."""
     seed: NonNegativeInt | None = None
     """As `--seed`."""
+    chat: bool | None = None
+    """As `--chat`: answer each input through the model's chat template."""
+    system: str | None = None
+    """As `--system`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.prompt is None) == (self.input is None):
             raise ValueError("Set either sample.prompt or sample.input.")
+        if self.system is not None and not self.chat:
+            raise ValueError("sample.system is part of a conversation. Set sample.chat: true.")
         return self
 
 
@@ -103,8 +124,10 @@ class PrepareSettings(Reading):
     """A tokenizer's file, folder or Hugging Face id, or `bytes`."""
     output: str | None = None
     """A prefix in the stack's bucket. Default: `data/NAME`."""
-    kind: Literal["text", "pairs", "masked"] | None = None
+    kind: Literal["text", "pairs", "masked", "chat", "preference"] | None = None
     """As `trainer prepare --kind`."""
+    chat_template: str | None = None
+    """As `--chat-template`."""
     join_pairs: bool | None = None
     """As `--join-pairs`."""
     overwrite: bool = False
@@ -120,18 +143,23 @@ class _OfModel(Section):
     """Job keys to change, as the command's `KEY=VALUE` words do."""
 
 
-class EvalSettings(_OfModel):
+class EvalSettings(Tasks, _OfModel):
     data: Paths = ()
     """Raw or prepared data."""
     part: Literal["validation", "test"] | None = None
     """Instead of `data`, the part of its own data that the run held out."""
+    log_samples: bool = False
+    """With `tasks`, add each prompt and answer to the output."""
     output: str | None = None
     """A JSON file in the stack's bucket. Default: `evals/NAME.json`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if bool(self.data) == bool(self.part):
-            raise ValueError("Set either eval.data or eval.part.")
+        if bool(self.data) + bool(self.part) + bool(self.tasks) != 1:
+            raise ValueError("Set exactly one of eval.tasks, eval.data or eval.part.")
+        for key in () if self.tasks else (*Tasks.model_fields, "log_samples"):
+            if getattr(self, key):
+                raise ValueError(f"eval.{key} applies to eval.tasks. Remove it.")
         return self
 
 
@@ -146,6 +174,8 @@ class ExportSettings(_OfModel):
     """Replace a model that this job did not write."""
     public: bool = False
     """As `--public`."""
+    adapter: bool = False
+    """As `--adapter`: write only the run's LoRA adapter, for peft."""
 
 
 class JobSettings(Section):

@@ -35,7 +35,9 @@ _OUTPUTS = {
     "export": "exports/{}",
     "command": "runs/{}",
 }
-_MODEL_KEYS, _DATA_KEYS = ("model", "tokenizer"), ("input", "data")
+TEMPLATE_KEY = "data.chat_template"
+_MODEL_KEYS = "model", "tokenizer", "chat_template"  # each may be an id on the Hub
+_DATA_KEYS = "input", "data", "include_path"
 _LIMITS = ("max_hours", "max_dollars", "stall_minutes")
 
 
@@ -80,6 +82,14 @@ class StackJob:
         self.with_inputs(note)
         return paths
 
+    @property
+    def chat_template(self) -> str | None:
+        """The one that it names, in place of its tokenizer's own."""
+        if self.train:
+            return self.train.data.chat_template
+        overrides = getattr(self.section, "overrides", {})
+        return overrides.get(TEMPLATE_KEY) or getattr(self.section, "chat_template", None)
+
     def data_paths(self) -> list[str]:
         """The inputs that may name a prepared data set by its prefix."""
         return self.train.data.paths() if self.train else list(getattr(self.section, "data", ()))
@@ -92,8 +102,13 @@ class StackJob:
             return self
         changes: dict[str, Any] = {}
         for key, value in self.section:
-            if key in _MODEL_KEYS and value != "bytes" and not is_hub_id(value):
+            if key in _MODEL_KEYS and value and value != "bytes" and not is_hub_id(value):
                 changes[key] = move(value)
+            elif key == "overrides" and TEMPLATE_KEY in value:
+                template = value[TEMPLATE_KEY]
+                changes[key] = value | {
+                    TEMPLATE_KEY: template if is_hub_id(template) else move(template)
+                }
             elif key in _DATA_KEYS and isinstance(value, tuple):
                 changes[key] = tuple(move(path) if names_files(path) else path for path in value)
             elif key in _DATA_KEYS and value:
@@ -122,7 +137,7 @@ def addresses(texts: Sequence[str]) -> list[str]:
 def named_addresses(job: QueuedJob) -> list[str]:
     if job.kind == "command":
         return addresses([*job.arguments, *job.environment.values()])
-    words = [word.partition("=")[2] if word[0] == "-" else word for word in job.arguments]
+    words = [re.sub(r"^[\w.-]+=", "", word) for word in job.arguments]
     return [text for text in (*words, *_texts(job.config)) if text.startswith("gs://")]
 
 

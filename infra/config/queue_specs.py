@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from infra.config import pins, specs
+from infra.config.job_settings import as_flags
 from infra.config.jobs import StackJob, writer_of
 from infra.config.target import StackTarget, choices
 from infra.runtime import protocol
@@ -103,15 +104,9 @@ def _arguments(job: StackJob) -> list[str]:
     words += [
         job.target.in_text(f"{key}={value}") for key, value in options.pop("overrides", {}).items()
     ]
-    for key, value in options.items():
-        flag = key.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            words += [
-                f"--{flag}={each}" for each in (value if isinstance(value, tuple) else [value])
-            ]
-    return [job.kind, *words]
+    if job.kind == "eval":  # whose switches have no --no- form
+        options = {key: value for key, value in options.items() if value is not False}
+    return [job.kind, *words, *as_flags(options)]
 
 
 def _requirements(job: StackJob) -> list[str]:

@@ -5,7 +5,7 @@ import hashlib
 import posixpath
 
 from infra.config import machines
-from infra.config.job_settings import SampleSettings
+from infra.config.job_settings import SampleSettings, as_flags
 from infra.config.stack import Stack
 from infra.config.target import StackTarget, choices
 from infra.runtime import boot, protocol
@@ -127,8 +127,7 @@ def samples_file(stack: Stack, sample: SampleSettings) -> str:
 def _sample_arguments(stack: Stack, sample: SampleSettings) -> list[str]:
     options = sample.model_dump(exclude={"model"}, exclude_none=True)
     options["output"] = samples_file(stack, sample)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    return ["sample", sample.model or stack.run, *flags]
+    return ["sample", sample.model or stack.run, *as_flags(options)]
 
 
 def _in_bucket(stack: Stack, path: str) -> str:

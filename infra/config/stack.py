@@ -118,8 +118,10 @@ def move_inputs(
     if sample:
         inputs = {"model": moved(sample.model), "input": sample.input and move(sample.input)}
         return job, sample.model_copy(update=inputs)
+    template, tasks = moved(job.data.chat_template), job.eval.include_path
     changes = {
-        "data": job.data.with_paths(move),
+        "data": job.data.with_paths(move).model_copy(update={"chat_template": template}),
+        "eval": job.eval.model_copy(update={"include_path": tasks and move(tasks)}),
         "tokenizer": job.tokenizer if job.tokenizer == "bytes" else moved(job.tokenizer),
         "init_from": moved(job.init_from),
         "branch_from": job.branch_from and move(job.branch_from),

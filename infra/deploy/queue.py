@@ -55,6 +55,7 @@ def hub_names(job: StackJob) -> list[str]:
     """The models and tokenizers on the Hub that a staged job names."""
     source = job.train or job.section
     named = [getattr(source, key, None) for key in ("init_from", "tokenizer", "model")]
+    named.append(job.chat_template)
     return [n for n in named if isinstance(n, str) and n != "bytes" and "://" not in n]
 
 

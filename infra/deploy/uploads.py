@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,6 +73,15 @@ class Uploader:
         return f"gs://{self._target.bucket}/{folder}/{Path(path).relative_to(base).as_posix()}"
 
 
+def on_this_machine(path: str, uploads: Mapping[str, Path]) -> str:
+    """Where a staged path can be read before its files are uploaded."""
+    if found := re.fullmatch(r"gs://[^/]+/(uploads/\w+/)(.*)", path):
+        for name, file in uploads.items():
+            if name.startswith(found[1]):
+                return str(file).removesuffix(name.removeprefix(found[1])) + found[2]
+    return path
+
+
 def with_hub_copies(target: Target) -> Target:
     """With the variable that tells the trainer where they are."""
     environment = {hub_copies.VARIABLE: hub_folder(target), **target.settings.environment}
@@ -81,7 +91,9 @@ def with_hub_copies(target: Target) -> Target:
 
 def hub_ids(stack: Stack) -> list[str]:
     """The models and tokenizers on the Hub that a staged stack's job names."""
-    named = [stack.sample.model] if stack.sample else [stack.job.init_from, stack.job.tokenizer]
+    job = stack.job
+    named = [job.init_from, job.tokenizer, job.data.chat_template]
+    named = [stack.sample.model] if stack.sample else named
     return sorted({name for name in named if name and name != "bytes" and "://" not in name})
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import google_crc32c
 
 from infra.config import own_code, sizing
-from infra.config.jobs import named_addresses
+from infra.config.jobs import TEMPLATE_KEY, named_addresses
 from infra.config.stack import require_fit
 from infra.config.target import StackTarget
 from infra.deploy.uploads import hub_folder
@@ -26,6 +26,7 @@ from infra.operations.queue import request, with_requests
 from infra.preflight import checks
 from infra.runtime import ledger, protocol, serialization, spending
 from infra.runtime.jobqueue import Queue, QueuedJob, Submissions
+from trainer.config import jobfile
 from trainer.config.catalog import egress_dollars_per_gib
 from trainer.config.job import load_job
 from trainer.distributed import lease
@@ -274,8 +275,10 @@ def _name(job: QueuedJob) -> str:
 def _hub_names(job: QueuedJob, source: StackTarget) -> set[str]:
     if job.environment.get(hub_copies.VARIABLE) != hub_folder(source):
         return set()
-    named = [(job.config or {}).get(key) for key in ("init_from", "tokenizer")]
-    named += [word.removeprefix("--tokenizer=") for word in job.arguments[1:]]
+    keys = dict(jobfile.flatten(job.config or {}))
+    named = [keys.get(key) for key in ("init_from", "tokenizer", TEMPLATE_KEY)]
+    options = rf"^(--tokenizer|--chat-template|{TEMPLATE_KEY})="
+    named += [re.sub(options, "", word) for word in job.arguments[1:]]
     return {name for name in named if name and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)}
 
 

@@ -12,9 +12,11 @@ from infra.config import machines, sizing, specs
 from infra.config.fields import BUCKET_NAME
 from infra.config.stack import Stack, move_inputs, require_fit, without_user_code
 from infra.config.target import OWN_BUCKET, StackTarget
-from infra.deploy.uploads import hub_ids
+from infra.deploy.uploads import hub_ids, on_this_machine
 from infra.gcp import credentials
 from infra.preflight import models, samples, tracking, upgrade
+from infra.preflight.post_training import PostTrainingChecks
+from infra.preflight.sources import Sources
 from infra.runtime import decisions, protocol
 from infra.runtime.records import Objects, Records
 from trainer.config.job import Job, load_job
@@ -69,6 +71,8 @@ def preflight(stack: Stack, uploads: Mapping[str, Any], preview: bool = False) -
         spec = specs.job(stack, "", sample_hash)
         ended, hub = decisions.has_ended(spec, state), models.Lookups(exists, preview)
         warnings = [] if ended else check_job(stack, exists, uploads, hub, {})
+        with Sources(hub, uploads, exists, {}) as sources:
+            warnings += [] if ended else PostTrainingChecks(sources).of_stack(stack)
         if exists and not ended and spec.config and state.account.job_hash != spec.job_hash:
             warnings += check_change(stack, load_job(spec.config))
         return dataclasses.replace(
@@ -158,13 +162,6 @@ def will_be_uploaded(stack: StackTarget, path: str, uploads: Mapping[str, Any]) 
     return path.startswith(tuple(f"gs://{stack.bucket}/{folder}/" for folder in folders))
 
 
-def _local(path: str, uploads: Mapping[str, Any]) -> str | None:
-    """Where a folder that this `up` uploads is on this machine."""
-    folder = path.split("/", 3)[-1] + "/"
-    inside = (name for name in uploads if name.startswith(folder))
-    return next((str(uploads[name]).removesuffix(name[len(folder) :]) for name in inside), None)
-
-
 def raw_bytes(target: StackTarget, path: str, is_data: bool, bucket_exists: bool) -> int:
     """Refuses a path that is not there. Returns how much of it the pod would have to tokenize."""
     try:
@@ -221,11 +218,14 @@ def check_job(
     elif job.init_from and job.init_from in to_come:
         model, has_tokenizer = to_come[job.init_from], True
     elif job.init_from:
-        source = open_source(_local(job.init_from, uploads) or job.init_from)
+        source = open_source(on_this_machine(job.init_from, uploads))
         model, has_tokenizer = source.model, source.tokenizer() is not None
     has_tokenizer |= bool(resumed and resumed.tokenizer == job.tokenizer)
     if job.tokenizer in ids and not has_tokenizer:
         hub.tokenizer(stack, job.tokenizer)
+    template = job.data.chat_template
+    if template and template in ids and not (resumed and resumed.data.chat_template == template):
+        hub.tokenizer(stack, template)
     if model:
         job = sizing.with_model(job, model)
     if stack.job.init_from and sizing.is_known_offline(job):
@@ -257,7 +257,7 @@ def _history(
     if parent and not (bucket_exists and Run(stack.run).checkpoints()):
         if parent in to_come:
             return History(stack.run)
-        parent = _local(parent, uploads) or parent
+        parent = on_this_machine(parent, uploads)
     if bucket_exists:
         return find_history(Run(stack.run), parent)
     return of_parent(*named_checkpoint(parent)) if parent else History(stack.run)

@@ -89,6 +89,8 @@ class Found:
     has_tokenizer: bool | None = None
     download: Download | None = None
     warning: str | None = None
+    tokenizer_folder: Callable[[str], str] | None = None
+    """Where the tokenizer's files can be read, given an empty folder to fetch them to."""
 
 
 class Lookups:
@@ -121,6 +123,14 @@ class Lookups:
     def tokenizer(self, target: StackTarget, name: str) -> None:
         self._look_up(target, name, weights=False)
 
+    def tokenizer_folder(self, target: StackTarget, name: str, empty: str) -> str | None:
+        """None if only the hosts can read it."""
+        found = self._look_up(target, name, weights=(name, True) in self._found)
+        try:
+            return found.tokenizer_folder(empty) if found.tokenizer_folder else None
+        except Denied:
+            raise UserError(f"The Hugging Face Hub refused a file of {name}.") from None
+
     def _look_up(self, target: StackTarget, name: str, weights: bool) -> Found:
         if (name, weights) not in self._found:
             self._found[name, weights] = look_up(target, name, weights, *self._options)
@@ -139,11 +149,12 @@ def look_up(
     copy = hub_copies.find_copy(name, given) if given and (bucket_exists or not is_copied) else None
     if copy and (copy.has_weights or not weights) and copy.sizes.items() <= _present(copy).items():
         config = files.File(f"{copy.folder}/config.json", copy.sizes.get("config.json", 0))
-        return Found(read_json(config) if weights else None, _has_tokenizer(copy))
+        described, there = read_json(config) if weights else None, copy.folder
+        return Found(described, _has_tokenizer(copy), tokenizer_folder=lambda _: there)
     try:
         source = _open(stack, name, copy.revision if copy else None, is_copied)
-        wanted = source.tokenizer_files()
-        wanted += source.model_files() if weights or (copy and copy.has_weights) else []
+        small = source.tokenizer_files()
+        wanted = small + (source.model_files() if weights or (copy and copy.has_weights) else [])
         described = source.read_json("config.json") if weights else None
     except rest.Refused as refusal:
         return _left_to_hosts(name, f"you cannot read the secret that it needs. {refusal}")
@@ -159,7 +170,14 @@ def look_up(
     if not (weights or _has_tokenizer(copy)):
         raise UserError(f"{name} has no tokenizer: none of {', '.join(TOKENIZER_FILES)}.")
     download = Download(source, wanted, copy) if is_copied else None
-    return Found(described, _has_tokenizer(copy), download)
+    fetch = functools.partial(_fetch, source, small)
+    return Found(described, _has_tokenizer(copy), download, tokenizer_folder=fetch)
+
+
+def _fetch(source: HubRevision, wanted: list[HubFile], folder: str) -> str:
+    for file in wanted:
+        files.write_bytes(f"{folder}/{file.name}", source.read(file.name, 0, file.size))
+    return folder
 
 
 def _open(stack: StackTarget, name: str, revision: str | None, is_copied: bool) -> HubRevision:

@@ -2,28 +2,28 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from infra.config import branches, sizing
-from infra.config.job_checks import require_part
+from infra.config import branches
+from infra.config.job_checks import require_adapter, require_part
 from infra.config.jobs import Earlier, StackJob, writer_of
 from infra.deploy.queue import StagedQueue, hub_names
+from infra.deploy.uploads import on_this_machine
 from infra.gcp import credentials
 from infra.preflight import checks, models, upgrade
 from infra.preflight.checks import PreflightResult
+from infra.preflight.post_training import PostTrainingChecks
+from infra.preflight.sources import Sources
 from infra.preflight.submitted import deployed_queue
 from infra.runtime import protocol, spending
 from infra.runtime.jobqueue import Queue, QueuedJob
 from infra.runtime.records import Records
 from trainer.config import jobfile
 from trainer.config.job import load_job
-from trainer.config.model import ModelConfig
 from trainer.errors import UserError
 from trainer.hf.source import open_source
 from trainer.io import files
-from trainer.runs import Run
+from trainer.runs import Run, named_checkpoint
 
 
 def preflight_queue(
@@ -41,17 +41,18 @@ def preflight_queue(
         state = Records(target.bucket, target.names.pod).state()[0] if exists else None
         queue = _QueueChecks(staged, state or protocol.ControllerState(), exists, preview, earlier)
         deployed = deployed_queue(target) if target.names.control_bucket in regions else None
-        for job, queued in zip(staged.jobs, staged.queued, strict=True):
-            with job.checking():
-                _require_own_output(queued, deployed)
-                queue.check(job, queued)
+        with queue.sources:
+            for job, queued in zip(staged.jobs, staged.queued, strict=True):
+                with job.checking():
+                    _require_own_output(queued, deployed)
+                    queue.check(job, queued)
         return dataclasses.replace(
             found,
             has_format_1_hosts=exists and upgrade.has_format_1_hosts(target),
             # An empty queue is there to be filled, so its quota is worth checking.
             job_has_ended=bool(staged.jobs) and not queue.needs_pod,
             downloads=queue.hub.downloads,
-            warnings=(*queue.warnings, *queue.hub.warnings),
+            warnings=tuple(dict.fromkeys([*queue.warnings, *queue.hub.warnings])),
         )
 
 
@@ -93,6 +94,8 @@ class _QueueChecks:
         self._to_come: dict[str, Earlier] = {
             job.run: job for job in earlier if job.job_hash not in self._finished
         }
+        self.sources = Sources(self.hub, staged.uploads, bucket_exists, self._to_come)
+        self._post_training = PostTrainingChecks(self.sources)
         # The jobs of a sweep read the same files.
         self._raw_bytes = functools.cache(
             functools.partial(checks.raw_bytes, staged.target, bucket_exists=bucket_exists)
@@ -112,36 +115,39 @@ class _QueueChecks:
             there = [p for p in there if not checks.will_be_uploaded(job.target, p, self._uploads)]
             raw = sum(self._raw_bytes(path, is_data=path in job.data_paths()) for path in there)
             checks.require_little_raw_data(job.target, raw)
+        model = getattr(job.section, "model", None) or ""
         if job.train:
             self._check_training(job, queued, coming)
         else:
-            look_up = self.hub.model if queued.needs_pod else self.hub.tokenizer
             for name in hub_names(job):
-                look_up(job.target, name)
-        model = getattr(job.section, "model", None) or ""
+                (self.hub.model if name == model else self.hub.tokenizer)(job.target, name)
         if model.startswith("gs://") and model not in coming:
             self._check_model(job, queued, model)
         is_new_export = job.kind == "export" and not (account.attempts or job.section.overwrite)
         if is_new_export and job.run.startswith("gs://") and files.objects(f"{job.run}/"):
             raise UserError(f"{job.run} is not empty. Choose another, or set export.overwrite.")
+        self.warnings += self._post_training.of_job(job)
         self._to_come[job.run] = job
 
     def _check_model(self, job: StackJob, queued: QueuedJob, path: str) -> None:
         """A run that an earlier job has written opens with that job's code."""
-        if checks.will_be_uploaded(job.target, path, self._uploads):
-            return
-        stored = Run(re.sub(r"/checkpoints/\d+/?$", "", path)).description()
+        is_there = not checks.will_be_uploaded(job.target, path, self._uploads)
+        path = on_this_machine(path, self._uploads)
+        stored = named_checkpoint(path)[0].description()
+        keys = dict(jobfile.flatten(stored["job"])) if stored else {}
+        if is_there and not (stored and queued.code and not job.code):
+            open_source(path, getattr(job.section, "step", None))
         if stored:
-            require_part(job, path, dict(jobfile.flatten(stored["job"])))
-        if stored and queued.code and not job.code:
-            return
-        open_source(path, getattr(job.section, "step", None))
+            require_part(job, path, keys)
+        require_adapter(job, path, keys)
 
     def _check_training(
         self, job: StackJob, queued: QueuedJob, coming: Mapping[str, Earlier]
     ) -> None:
         stack = job.as_stack
-        models_to_come = {path: self._model_of(by) for path, by in coming.items()}
+        models_to_come = dict.fromkeys(coming)
+        if (origin := stack.job.init_from) and origin in coming:
+            models_to_come[origin] = self.sources.model(stack, origin)
         self.warnings += checks.check_job(
             stack, self._exists, self._uploads, self.hub, models_to_come
         )
@@ -151,11 +157,3 @@ class _QueueChecks:
         is_running = self._state.account.job_hash == queued.job_hash
         if self._exists and queued.config and not is_running:
             self.warnings += checks.check_change(stack, load_job(queued.config))
-
-    def _model_of(self, writer: Earlier) -> ModelConfig | None:
-        """The model that a job will write, if its settings alone tell."""
-        source: Any = writer.train if isinstance(writer, StackJob) else writer.config
-        if not source:
-            return None
-        job = load_job(source) if isinstance(source, Mapping) else source
-        return sizing.sized(job).model if sizing.is_known_offline(job) else None

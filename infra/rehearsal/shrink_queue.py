@@ -1,12 +1,13 @@
 """A stack's queue, made small enough for this machine. Jobs still read what earlier ones write."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from infra.config.jobs import StackJob, writer_of
+from infra.config.jobs import Earlier, StackJob, writer_of
 from infra.rehearsal.shrink import shrink_job
+from infra.rehearsal.shrink_assistant import PLAIN_TEMPLATE, needs_assistant, shrink_tasks
 from trainer.config.data import HUB_PREFIX, is_hub_id
 
 _MOST_OF_A_SWEEP = 4
@@ -20,6 +21,7 @@ def shrink_queue(
     members: dict[str, list[str]] = collections.defaultdict(list)  # of a job or a sweep
     trained: dict[str, dict[str, Any]] = {}  # the small training jobs, by name
     entries, notes = [], []
+    is_assistant = any(needs_assistant(job.train, job.section) for job in jobs)
     for job in jobs:
         written = [path for path in job.inputs() if writer_of(path, kept)]
         if job.sweep and len(members[job.sweep]) >= _MOST_OF_A_SWEEP:
@@ -28,6 +30,12 @@ def shrink_queue(
         if lacking := _lacking(job, written):
             notes.append(f"{job.name} is left out, since a rehearsal does not have {lacking}.")
             continue
+        with job.checking():
+            tasks, left_out = shrink_tasks(job.section) if job.kind == "eval" else ({}, [])
+        notes += left_out
+        if tasks and not tasks["tasks"]:
+            notes.append(f"{job.name} is left out, since it has no other task.")
+            continue
         entry = job.settings.model_dump(
             mode="json",
             exclude={"sweep", "max_hours", "max_dollars", "stall_minutes"},
@@ -35,17 +43,20 @@ def shrink_queue(
         )
         entry |= {"name": job.name, "after": [n for name in job.after for n in members[name]]}
         entry |= {"code": str(job.code)} if job.code else {}
+        origin = writer_of(job.train.init_from or "", kept) if job.train else None
         parent = writer_of(job.train.branch_from or "", kept) if job.train else None
         if parent and parent.name in trained:
             entry["train"] = trained[job.name] = _branch(job, parent.run, trained[parent.name])
             notes.append(f"{job.name} goes on with the job of {parent.name}, from its last step.")
         elif job.train:
+            if origin and _has_lost_its_tokenizer(origin, trained):  # so no prepared data suits it
+                written = [path for path in written if path not in job.train.data.paths()]
             with job.checking():
-                entry["train"], replaced = _training(job, overrides, folder, written)
+                entry["train"], replaced = _training(job, overrides, folder, written, is_assistant)
             trained[job.name] = entry["train"]
             notes += replaced
         elif job.kind != "command":
-            entry[job.kind] |= _section(job)
+            entry[job.kind] |= _section(job) | tasks
         if not in_containers and (entry.pop("requirements", None), entry.pop("image", None)) != (
             None,
             None,
@@ -70,16 +81,26 @@ def _lacking(job: StackJob, written: Sequence[str]) -> str | None:
     return next(iter(remote), model if model and is_hub_id(model) else None)
 
 
+def _has_lost_its_tokenizer(job: Earlier, trained: Mapping[str, dict[str, Any]]) -> bool:
+    real = job.train if isinstance(job, StackJob) else None
+    had_one = real and (real.tokenizer != "bytes" or real.init_from)
+    small = trained.get(job.name, {})
+    return bool(had_one) and small.get("tokenizer") == "bytes" and "init_from" not in small
+
+
 def _training(
-    job: StackJob, overrides: Sequence[str], folder: Path, written: Sequence[str]
+    job: StackJob, overrides: Sequence[str], folder: Path, written: list[str], is_assistant: bool
 ) -> tuple[dict[str, Any], list[str]]:
     assert job.train
     own = [word for word in job.swept if word.startswith("optimizer.learning_rate=")]
-    small, notes = shrink_job(job.as_stack, [*own, *overrides], folder, written)
-    if job.train.init_from and job.train.init_from in written:  # which brings the model
-        notes = [note for note in notes if job.train.init_from not in note]
-        return small.to_dict() | {"init_from": job.train.init_from, "model": None}, notes
-    return small.to_dict(), notes
+    small, notes = shrink_job(job.as_stack, [*own, *overrides], folder, written, is_assistant)
+    if not ((origin := job.train.init_from) and origin in written):
+        return small.to_dict(), notes
+    # The run that it starts from brings the model, the tokenizer and the chat template.
+    if not job.train.data.chat_template:
+        small = small.replace({"data.chat_template": None})
+    notes = [note for note in notes[1:] if origin not in note and note != PLAIN_TEMPLATE]
+    return small.to_dict() | {"init_from": origin, "model": None}, notes
 
 
 def _branch(job: StackJob, run: str, parent: dict[str, Any]) -> dict[str, Any]:

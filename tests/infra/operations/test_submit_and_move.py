@@ -297,3 +297,21 @@ def test_egress_is_priced_by_continents():
     pairs = {"us-east1": 0.02, "europe-west4": 0.05, "asia-east1": 0.08, "southamerica-west1": 0.14}
     assert {region: egress_dollars_per_gib("us-east5", region) for region in pairs} == pairs
     assert egress_dollars_per_gib("us-east5", "us-east5") == 0
+
+
+def test_a_move_takes_frozen_weights_templates_and_tasks_along(cloud, deploy, meshpod, monkeypatch):
+    keys = {"lora.rank": 2, "eval.tasks": "quiz", "eval.include_path": "gs://BUCKET/tasks"}
+    work = job(**keys, init_from="gs://BUCKET/base", **{"data.chat_template": "a/instruct"})
+    overrides = {"data.chat_template": "gs://BUCKET/own.jinja"}
+    later = {"name": "b", "after": "a", "eval": {"data": "synthetic", "overrides": overrides}}
+    source, destination = deploy("v3-8", {"name": "a", "train": work}, later), deploy("v5p-8")
+    here, there = (cloud.storage.bucket(each.target.bucket) for each in (source, destination))
+    needed = {"runs/a/frozen/state/d/0", "runs/a/frozen/complete.json", "own.jinja"}
+    needed |= {"tasks/quiz.yaml", "tasks/data/quiz.jsonl", "hub/a--instruct/copy.json"}
+    for name in (*needed, "base/model.safetensors"):
+        here.put(name, b"{}")
+    stored_run(f"gs://{here.name}/runs/a", source.snapshot().queue.jobs["a"].config, steps=[2, 4])
+    monkeypatch.setattr("infra.cli.queue.stop_and_release", lambda *_, **__: True)
+    meshpod("move", "--stack=v3-8", "--to=v5p-8", "--yes")
+    arrived = {name for name in there.objects if not name.startswith("pods/")}
+    assert arrived == needed | {"runs/a/run.json", "runs/a/checkpoints/4/complete.json"}
