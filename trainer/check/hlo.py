@@ -157,15 +157,21 @@ class Module:
             return int(known)
         condition = self.computations[loop.attribute(r"condition=%([\w.-]+)")]
         body = self.computations[loop.attribute(r"body=%([\w.-]+)")]
-        bound = max(op.constant for op in condition.values())
+        bound = max(map(self._constant_in, condition.values()))
         counter = next(op for op in condition.values() if op.opcode == "get-tuple-element")
         # Follow the counter back from the body's result: an unrolled loop has a larger stride.
         *_, result = body.values()
         op, stride = body[result.operands[int(counter.attribute(r"index=(\d+)"))]], 0
-        while op.opcode in ("add", "copy"):
+        while op.opcode in ("add", "copy", "fusion") and op.operands:
+            stride += self._constant_in(op)
             op, *added = sorted((body[name] for name in op.operands), key=lambda op: op.constant)
             stride += sum(term.constant for term in added)
         return math.ceil(bound / (stride or 1)) or 1
+
+    def _constant_in(self, op: Instruction) -> int:
+        """The GPU compiler fuses a loop's bound and stride with the operations that use them."""
+        fused = self.computations[_CALLED.findall(op.rest)[0]] if op.opcode == "fusion" else {}
+        return max(each.constant for each in (op, *fused.values()))
 
 
 def _multiplications(op: Instruction, left: tuple[int, ...], right: tuple[int, ...]) -> int:

@@ -46,6 +46,7 @@ def _tile(size: int) -> int:
     return size
 
 
+_empty_is_off = BeforeValidator(lambda keys: None if keys == {} else keys)
 ObjectiveName = Annotated[str, BeforeValidator(lambda x: plugins.checked_name("objective", x))]
 
 
@@ -136,8 +137,8 @@ class Job(Section):
     eval: EvalConfig = EvalConfig()
     profile: ProfileConfig = ProfileConfig()
     tracking: TrackingConfig | None = None
-    lora: LoraConfig | None = None
-    dpo: DpoConfig | None = None
+    lora: Annotated[LoraConfig | None, _empty_is_off] = None
+    dpo: Annotated[DpoConfig | None, _empty_is_off] = None
 
     _overrides: dict[str, Any] = PrivateAttr(default_factory=dict)
     _epoch: int = PrivateAttr(default=0)  # in sequences, or 0 until the data has been opened

@@ -140,3 +140,21 @@ def test_an_offloaded_optimizer_does_not_count_against_a_gpu():
     job = "model.layers=1", "model.width=1024", "model.heads=8", "batch=1", "eval.every=0"
     facts = check("tiny", "a100-1", *job, "optimizer.offload=true", python=python_for("a100-1"))
     assert 0 < facts["memory"]["activations"] < facts["memory"]["offloaded"]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("recipe", "accelerator"),
+    [
+        ("llama-8b-lora", "v3-8"),
+        ("llama-8b-lora", "v6e-4"),
+        ("llama-70b-lora", "v6e-16"),
+        ("llama-70b-lora", "h100-8"),
+    ],
+)
+def test_lora_fits_a_small_pod(recipe, accelerator):
+    facts = check(recipe, accelerator, python=python_for(accelerator))
+    assert facts["fits"] and not facts["estimated"]
+    assert facts["trainable_parameters"] < facts["parameters"] / 100
+    assert facts["memory"]["weights"] < 2.2 * facts["parameters"] / facts["devices"]
