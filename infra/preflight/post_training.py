@@ -19,6 +19,7 @@ from trainer.data import prepare
 from trainer.data.chat.loading import use_chat_template
 from trainer.data.chat.prompts import as_prompt, read_conversations
 from trainer.data.chat.template import ChatTemplate, TemplateRefusal
+from trainer.data.conversion import CHAT_KINDS, Conversion
 from trainer.data.records import detect_kind, raw_files
 from trainer.data.tokenizers import Tokenizer, load_tokenizer
 from trainer.errors import UserError
@@ -109,7 +110,7 @@ class PostTrainingChecks:
             return
         inputs = raw_files(list(map(sources.local, section.input)))
         reading = Reading(**section.model_dump(include=set(Reading.model_fields)))
-        if (kind := section.kind or detect_kind(inputs, reading)) not in prepare.CHAT_KINDS:
+        if (kind := section.kind or detect_kind(inputs, reading)) not in CHAT_KINDS:
             self._prepared[output] = ""
             return
         names = sources.named_tokenizer(target, section.tokenizer)
@@ -119,7 +120,7 @@ class PostTrainingChecks:
                 _template(names, section.tokenizer, "prepare.chat_template")
             tokenizer, prefix = _load(names), f"{sources.new_folder()}/data"
             size = tokenizer.vocab_size
-            conversion = prepare.Conversion(inputs, reading, kind, tokenizer, size, max_rows=ROWS)
+            conversion = Conversion(inputs, reading, kind, tokenizer, size, max_rows=ROWS)
             prepare.prepare(conversion, prefix)
             self._prepared[output] = prefix
 

@@ -103,6 +103,7 @@ def prepare(
     """
     from trainer.data import prepare as preparing
     from trainer.data.chat.loading import use_chat_template
+    from trainer.data.conversion import Conversion
     from trainer.data.records import detect_kind, raw_files
     from trainer.data.store import describe
     from trainer.data.tokenizers import load_tokenizer
@@ -115,7 +116,7 @@ def prepare(
     loaded = use_chat_template(load_tokenizer(tokenizer_name), chat_template)
     kind = kind or detect_kind(found, reading)
     for_decoder = bool(loaded.start_ids) if join_pairs is None else join_pairs
-    conversion = preparing.Conversion(found, reading, kind, loaded, loaded.vocab_size, for_decoder)
+    conversion = Conversion(found, reading, kind, loaded, loaded.vocab_size, for_decoder)
     summary = preparing.summary(preparing.prepare(conversion, output, overwrite))
     click.echo(json.dumps(describe(output)) if as_json else f"{output}: {summary}")
 

@@ -8,6 +8,7 @@ import tempfile
 from typing import Any
 
 from trainer.data import prepare
+from trainer.data.conversion import Conversion
 from trainer.data.store import SCANNED_BYTES, Store, is_prepared
 from trainer.errors import UserError
 from trainer.io import files, storage
@@ -15,7 +16,7 @@ from trainer.io.console import say
 from trainer.io.files import prepared_files
 
 
-def fill(conversion: prepare.Conversion, prefix: str) -> dict[str, Any]:
+def fill(conversion: Conversion, prefix: str) -> dict[str, Any]:
     """Describe the data set at `prefix`, building it first if it is missing or damaged."""
     damaged = _is_damaged(conversion, prefix)
     if damaged:
@@ -45,7 +46,7 @@ def _copy(file: files.File, target: str, scratch: str) -> None:
         files.publish(local, target)
 
 
-def _is_damaged(conversion: prepare.Conversion, prefix: str) -> bool:
+def _is_damaged(conversion: Conversion, prefix: str) -> bool:
     tokens, index, description = map(files.stat, prepared_files(prefix))
     if not tokens or not index or not description:
         # The description is published first and the index last, perhaps by another run just now.

@@ -17,7 +17,6 @@ from trainer.errors import UserError
 from trainer.io import files
 from trainer.io.files import prepared_files
 
-FORMAT = 2
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -188,7 +187,7 @@ class Store:
             return {}
         try:
             description = json.loads(content)
-            if description["format"] > FORMAT:
+            if description["format"] > format_of(description.get("kind", "text")):
                 raise UserError(f"{self.name} was made by a newer meshpod. Upgrade to read it.")
             counts = description["documents"], description["tokens"]
         except (ValueError, KeyError, TypeError):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from trainer.data.prepare import joins_pairs
+from trainer.data.conversion import joins_pairs
 from trainer.errors import UserError
 from trainer.inference.generation import GenerationRequest, Generator, decoding_weights
 from trainer.inference.options import Sampling

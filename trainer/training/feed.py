@@ -12,6 +12,7 @@ from trainer.config.data import SYNTHETIC, names_files
 from trainer.config.job import Job
 from trainer.data import cache, compatibility, prepare
 from trainer.data.chat.template import ChatTemplate
+from trainer.data.conversion import CHAT_KINDS, Conversion, joins_pairs
 from trainer.data.dataset import Chain, Dataset, ShuffledDataset
 from trainer.data.held_out import HeldOut
 from trainer.data.records import raw_files
@@ -70,7 +71,7 @@ def prepare_data(
                 if not store.description:  # another tool's ids are known only by reading them
                     for start, ids in store.sample():
                         check_ids(store, start, ids, job.vocab_size(tokenizer.vocab_size))
-                joined = prepare.joins_pairs(tokenizer, not job.encoder_length)
+                joined = joins_pairs(tokenizer, not job.encoder_length)
                 for difference in compatibility.differences(store, tokenizer, joined):
                     _warn(f"{store.name} is not what {job.tokenizer} makes. {difference}")
         else:
@@ -131,7 +132,7 @@ def open_evaluation(job: Job, tokenizer: Tokenizer, paths: Sequence[str]) -> Hel
 
 def chat_template(job: Job, tokenizer: Tokenizer) -> ChatTemplate | None:
     """The template in which the job's model learns to answer, if there is one."""
-    is_used = create_objective(job).data_kinds[0] in prepare.CHAT_KINDS
+    is_used = create_objective(job).data_kinds[0] in CHAT_KINDS
     return ChatTemplate(tokenizer) if is_used and tokenizer.chat_template else None
 
 
@@ -173,7 +174,7 @@ def _prefixes(path: str) -> list[str]:
     return files.locate(path).prefixes if names_files(path) else []
 
 
-def conversion_of(job: Job, tokenizer: Tokenizer, path: str) -> tuple[prepare.Conversion, str]:
+def conversion_of(job: Job, tokenizer: Tokenizer, path: str) -> tuple[Conversion, str]:
     """How a raw path is prepared for this job, and the prefix at which it is cached."""
     inputs = raw_files([path])
     reading, kind = create_objective(job).reading(inputs)
@@ -182,7 +183,7 @@ def conversion_of(job: Job, tokenizer: Tokenizer, path: str) -> tuple[prepare.Co
         raise UserError(f"{path} needs a place to be kept once tokenized. Set data.cache=FOLDER.")
     vocab_size = max(tokenizer.vocab_size, job.vocab_size(tokenizer.vocab_size))
     for_decoder = not job.encoder_length
-    conversion = prepare.Conversion(inputs, reading, kind, tokenizer, vocab_size, for_decoder)
+    conversion = Conversion(inputs, reading, kind, tokenizer, vocab_size, for_decoder)
     return conversion, posixpath.join(folder, conversion.key())
 
 
@@ -256,7 +257,7 @@ def _why_empty(job: Job, path: str, stores: Sequence[Store], part: int) -> str:
             f"data.split={split} leaves no {PARTS[part]} data: {path} has {total:,} documents. "
             f"Give that part a larger share{'' if PARTS[part] == 'test' else otherwise}."
         )
-    if stores[0].kind in prepare.CHAT_KINDS:
+    if stores[0].kind in CHAT_KINDS:
         return f"The {PARTS[part]} part of {path} has no answer that fits. Raise sequence_length."
     return (
         f"The {PARTS[part]} part of {path} has too few tokens for one sequence of "

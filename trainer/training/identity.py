@@ -13,6 +13,9 @@ from trainer.errors import UserError
 from trainer.io import storage
 from trainer.objectives import create_objective
 
+_TEMPLATE = "the chat template"
+_HASHED = "tokenizer", "data", _TEMPLATE
+
 
 def existing_description(run: runs.Run) -> dict[str, Any] | None:
     """The folder's run.json, if the run has made progress. A folder of other files is refused."""
@@ -59,7 +62,9 @@ def of_job(job: Job, batch: int, tokenizer: str, step: int = 0) -> dict[str, Any
 def of_data(identity: dict[str, Any] | None, step: int) -> dict[str, Any]:
     """The part of `feed.Data.identity` that decides the first `step` batches, less the weights."""
     kept = {key: value for key, value in (identity or {}).items() if key != "weights"}
-    return {"data": kept | {"phases": [p for p in kept.get("phases", ()) if p["step"] < step]}}
+    template = {_TEMPLATE: kept.pop("chat_template", None)}
+    phases = [phase for phase in kept.get("phases", ()) if phase["step"] < step]
+    return template | {"data": kept | {"phases": phases}}
 
 
 def _trimmed(weights: Sequence[float]) -> list[float]:
@@ -71,7 +76,7 @@ def require_same(
     folder: str, stored: dict[str, Any], wanted: dict[str, Any], is_branch: bool = False
 ) -> None:
     changes = "; ".join(
-        f"{key} is not the same" if key in ("tokenizer", "data") else f"{key} was {old}, not {new}"
+        f"{key} is not the same" if key in _HASHED else f"{key} was {old}, not {new}"
         for key, new in wanted.items()
         if (old := stored.get(key)) != new
     )

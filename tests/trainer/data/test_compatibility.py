@@ -11,7 +11,7 @@ from tests.corpora import opened, run_prepare, seeded, sentences, stored, write_
 from tests.processes import ROOT, trainer
 from tests.tokenizer_folders import LLAMA, added, byte_level, pieces, write, written
 from trainer.config.model import ModelConfig
-from trainer.data.prepare import joins_pairs
+from trainer.data.conversion import joins_pairs
 from trainer.data.tokenizers import load_tokenizer
 from trainer.errors import UserError
 from trainer.export.tokenizer_files import exported_files

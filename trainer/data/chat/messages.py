@@ -116,7 +116,7 @@ def _tool_call(given: Any, where: str) -> dict[str, Any]:
 def _as_function(value: dict[str, Any]) -> dict[str, Any]:
     if "function" in value:
         return value
-    outer = {key: value[key] for key in ("type", "id") if key in value}
+    outer = {key: item for key, item in value.items() if key in ("type", "id")}
     inner = {key: item for key, item in value.items() if key not in outer}
     return {"type": "function", **outer, "function": inner}
 

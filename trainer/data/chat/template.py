@@ -56,7 +56,7 @@ class ChatTemplate:
         self.backend, config = tokenizer.converted()
         self._special_tokens = {role: config[role] for role in formats.ROLES if role in config}
         self.sources = _by_name(tokenizer.chat_template)
-        start = "".join(map(self.backend.id_to_token, tokenizer.start_ids))
+        start = "".join(map(self.token, tokenizer.start_ids))
         if not self.render(Conversation(_PROBE[:1]), prompt=True).lstrip().startswith(start):
             bos = "bos_token" if start == config.get("bos_token") else json.dumps(start)
             opening = "{{ " + bos + " }}{# The model expects its start token. #}\n"
@@ -71,6 +71,10 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         """The ids of a rendering, with nothing added."""
         return self.backend.encode(text, add_special_tokens=False).ids
+
+    def token(self, number: int) -> str:
+        """A special token as a template writes it."""
+        return self.backend.id_to_token(number) or ""
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         """With `prompt`, the text ends by opening the assistant's next turn."""
@@ -148,7 +152,7 @@ class ChatTemplate:
         try:
             return render_jinja_template(
                 [conversation.messages],
-                tools=conversation.tools or None,
+                tools=list(conversation.tools) if conversation.tools else None,
                 chat_template=source,
                 **{**conversation.variables, **variables},
             )

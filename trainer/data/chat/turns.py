@@ -18,7 +18,7 @@ class TurnFinder:
         template.require_end_token()
         self._template = template
         ids = {*template.end_ids, template.tokenizer.eos_id}
-        self._end = re.compile("|".join(re.escape(template.backend.id_to_token(n)) for n in ids))
+        self._end = re.compile("|".join(re.escape(template.token(n)) for n in ids))
 
     def scored(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and what the loss covers. The template's own markers decide, if it has any."""
@@ -54,7 +54,10 @@ class TurnFinder:
         rest = render(conversation.with_messages(head + messages[turn:])).rpartition(mark)[2]
         if not found or not text.endswith(rest):
             raise _not_found(turn)
-        return len(text) - len(rest) + shared_length(header, rest)
+        # A prompt may open a <think> that the turn lacks. Only whole tokens of it count.
+        tokens = self._template.backend.encode(header, add_special_tokens=False).offsets
+        shared = shared_length(header, rest)
+        return len(text) - len(rest) + max((end for _, end in tokens if end <= shared), default=0)
 
     def _first_start(self, conversation: Conversation, text: str) -> int:
         """Few templates render a prompt of no messages, so this looks for the usual header."""

@@ -49,7 +49,7 @@ class Tokenizer(abc.ABC):
     start_ids: tuple[int, ...] = ()
     """What the model expects before a document or a prompt, such as Llama's <s>."""
     chat_template: Any = None
-    """As in tokenizer_config.json: Jinja source, or several by name."""
+    """As in tokenizer_config.json: Jinja source, or a list of named ones."""
     origin = Origin()
     format = FORMAT
     """1 for the tokenizer of a run of that format, which must keep producing the same data."""
@@ -228,6 +228,8 @@ class HuggingFace(Tokenizer):
             )
         self.eos_id = backend.get_vocab()[end]
         self.chat_template = config.pop("chat_template", None)
+        if isinstance(named := self.chat_template, dict):  # as transformers holds several
+            self.chat_template = [{"name": name, "template": named[name]} for name in named]
         self._config = formats.roles(backend, end) | config
         self.start_ids = self._start_ids()
         self._lock = threading.Lock()
