@@ -42,6 +42,11 @@ FAMILIES = {
     "t5": "model.family=t5 objective=pairs",
     "bert": "model.family=bert objective=masked_lm",
 }
+FAMILIES |= {
+    f"{name}-{objective}": f"{FAMILIES[name]} objective={objective}"
+    for name in ("gpt2", "gptj", "llama", *MODERN)
+    for objective in ("chat", "dpo")
+}
 
 
 def compile_jobs(accelerator, *jobs, slices=1, step="train"):

@@ -21,7 +21,7 @@ SAMPLE = {
     "v5p-16": "llama",
     "v6e-8": "gptj-pairs",
     "tpu7x-8": "bert",
-    "a100-8": "bert",
+    "a100-8": "llama-dpo",
     "h100-8": "llama-pairs",
 }
 ACCUMULATING = "mesh.replica=2 mesh.fsdp=2 mesh.tensor=2 batch=8 microbatch=1"
@@ -47,7 +47,10 @@ def test_the_matrix_has_every_family_and_objective():
         if family_named(family).kind in plugins.load("objective", objective, Objective).model_kinds
     }
     assert {(job.model.family, job.objective) for job in jobs} == every
-    assert set(SAMPLE.values()) == {n for n in FAMILIES if n.partition("-")[0] not in MODERN}
+    basic = {name for name in FAMILIES if name.partition("-")[0] not in MODERN}
+    # Chat compiles to the program of pairs. DPO's differs between families only as theirs do.
+    others = {name for name in basic if name.endswith(("-chat", "-dpo"))} - {"llama-dpo"}
+    assert set(SAMPLE.values()) == basic - others
 
 
 @pytest.mark.parametrize("accelerator", sampled(SAMPLE, "v3-8", "v6e-8"))
