@@ -93,16 +93,20 @@ def sampling_program(session: InferenceSession, requests: int, slots: int) -> Pr
     """With the largest batch whose KV cache of `slots` tokens fits, evened out over `requests`."""
     program = inference_program(session)
     layout = program.layout
-    most = layout.data_parallel * sequences_per_rank(program, slots)
+    most = layout.data_parallel * sequences_per_rank(program, slots, spare_bytes(program))
     even = requests / math.ceil(requests / most)
     batch = math.ceil(even / layout.data_parallel) * layout.data_parallel
     return inference_program(session, batch)
 
 
-def sequences_per_rank(program: Program, slots: int, share: float | None = None) -> int:
-    """How many have room for a KV cache of `slots` tokens, in this share of a device's memory."""
+def spare_bytes(program: Program, share: float | None = None) -> float:
+    """This share of a device's memory. The default is what a loaded model has for its KV cache."""
+    return (share or _SHARE_FOR_KV_CACHE) * (program.accelerator.memory or _UNKNOWN_MEMORY)
+
+
+def sequences_per_rank(program: Program, slots: int, room: float) -> int:
+    """How many have a KV cache of `slots` tokens within `room` bytes of each device."""
     model, item = program.job.model, program.job.compute_bytes
-    room = (share or _SHARE_FOR_KV_CACHE) * (program.accelerator.memory or _UNKNOWN_MEMORY)
     cache = 2 * item * sum(cache_slots(model, slots)) * model.n_kv_heads * model.d_head
     return max(1, min(int(room * program.layout.size("tensor") / cache), _MAX_BATCH_PER_RANK))
 
