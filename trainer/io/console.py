@@ -35,6 +35,17 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
+@contextlib.contextmanager
+def importing_quietly() -> Iterator[None]:
+    """transformers would warn that PyTorch is missing, which no tokenizer or template needs."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def table(facts: dict[str, Any]) -> str:
     lines = {name: value for name, value in facts.items() if value is not None}
     width = max(map(len, lines))

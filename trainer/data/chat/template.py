@@ -11,6 +11,7 @@ from typing import Any
 
 from trainer.data.tokenizers import Tokenizer, formats
 from trainer.errors import UserError
+from trainer.io.console import importing_quietly
 
 Message = dict[str, Any]
 Span = tuple[int, int]  # of characters
@@ -144,13 +145,11 @@ class ChatTemplate:
         )
 
     def _render(self, conversation: Conversation, **options: Any) -> Any:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         source, variables = self.source(conversation), self._special_tokens | options
         if self._date and "strftime_now" in source:
             source, variables["date_codes"] = _FIXED_CLOCK + source, _date_codes(self._date)
         try:
-            return render_jinja_template(
+            return _renderer()(
                 [conversation.messages],
                 tools=list(conversation.tools) if conversation.tools else None,
                 chat_template=source,
@@ -161,6 +160,13 @@ class ChatTemplate:
         except Exception as error:  # a template can fail as any Python expression can
             line = f" on line {error.lineno}" if hasattr(error, "lineno") else ""
             raise TemplateRefusal(f"The chat template fails{line}: {error}") from None
+
+
+@functools.cache
+def _renderer() -> Any:
+    with importing_quietly():
+        from transformers.utils.chat_template_utils import render_jinja_template
+    return render_jinja_template
 
 
 def _by_name(template: Any) -> dict[str, str]:

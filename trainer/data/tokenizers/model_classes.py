@@ -7,9 +7,7 @@ without AutoTokenizer, which imports PyTorch wherever that is installed.
 import contextlib
 import dataclasses
 import json
-import logging
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from trainer.data.tokenizers import formats
 from trainer.data.tokenizers.formats import CONFIG, Config
 from trainer.data.tokenizers.kinds import PROBE, HuggingFace, Origin, SentencePiece
 from trainer.errors import UserError
-from trainer.io.console import say
+from trainer.io.console import importing_quietly, say
 
 GENERIC_CLASSES = (formats.GENERIC_CLASS, "TokenizersBackend", "PreTrainedTokenizer")
 # For a folder that names no class: by the model's type and the vocabulary's.
@@ -51,7 +49,7 @@ class TokenizerFolder:
     model: Config
 
     def load(self) -> HuggingFace:
-        with _quietly():
+        with importing_quietly():
             class_, is_named = self._class()
             loaded = self._from_pretrained(class_, is_named)
         spec = self._spec(loaded, is_named)
@@ -228,14 +226,3 @@ class TokenizerFolder:
             config = self.settings["special_tokens_map.json"] | self.settings[CONFIG]
             return HuggingFace(self.name, self.plain, config, format=1).fingerprint
         return None
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers would warn that PyTorch is missing, which no tokenizer needs."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
