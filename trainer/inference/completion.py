@@ -1,7 +1,7 @@
 """Completes prompts up to their stop strings, a few tokens at a time.
 
 Unlike `Generator`, it returns to the host as it goes, which alone can see a stop string or a
-signal. It also reads the stacked weights in place, since a training run has no room for a copy.
+signal. It also works on a training run's weights.
 """
 
 import dataclasses
@@ -14,13 +14,12 @@ import numpy as np
 from trainer.data.tokenizers import Tokenizer
 from trainer.inference.choice import choose
 from trainer.inference.generation import known_logits
+from trainer.inference.layers import Blocks, unstacking
 from trainer.inference.options import Sampling
 from trainer.inference.runner import Progress, Runner, abstract_ids, on_devices
 from trainer.inference.sampling import sequences_per_rank
 from trainer.models.architecture import Weights
 from trainer.models.context import Context
-from trainer.parallel import pipeline
-from trainer.training.step import Program
 
 _TOKENS_BETWEEN_CHECKS = 8
 
@@ -37,15 +36,17 @@ class Completer:
         self._runner, self._requests, self._sampling = runner, requests, sampling
         self._width = runner.width(max(len(request.prompt) for request in requests))
         program, slots = runner.program, self._width + sampling.max_tokens
-        most = sequences_per_rank(program, slots, runner.kv_cache_share)
+        most = sequences_per_rank(program, slots, runner.spare_bytes)
         context = runner.context(len(requests), most, self._width)
         whole = context.rules.table | {"length": (), "sequence": ()}  # one token cannot be split
         rules = dataclasses.replace(context.rules, table=whole)
         self._context = dataclasses.replace(context, rules=rules)
+        self._unstack = unstacking(runner)
         self._prefill, self._step = self._compile(self._context)
 
     def __call__(self, weights: Weights, end_ids: Collection[int], progress: Progress) -> list[str]:
         requests, size = self._requests, self._context.rules.layout.batch
+        weights = weights | (self._unstack(weights) if self._unstack else {})
         # The prefill skips the padding that all of a batch's prompts have.
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         texts: dict[int, str] = {}
@@ -94,19 +95,20 @@ class Completer:
         replicated = context.rules.sharding()
 
         def prefill(weights: Weights, prompts: jax.Array, padding: jax.Array) -> Any:
-            model, blocks = program.architecture.model(weights), _Blocks(program, weights)
-            return model.prefill(blocks, prompts, padding, sampling.max_tokens, context)
+            blocks = Blocks(program, weights)
+            return blocks.model.prefill(blocks, prompts, padding, sampling.max_tokens, context)
 
         def step(weights: Weights, tokens: Any, state: Any, streams: Any, count: Any) -> Any:
-            model, blocks = program.architecture.model(weights), _Blocks(program, weights)
-            hidden = model.decode_step(blocks, tokens[:, None], state, context)[:, 0]
-            logits = known_logits(program, model, hidden, runner.known_ids)
+            blocks = Blocks(program, weights)
+            hidden = blocks.model.decode_step(blocks, tokens[:, None], state, context)[:, 0]
+            logits = known_logits(program, blocks.model, hidden, runner.known_ids)
             key = jax.random.fold_in(jax.random.key(sampling.seed), count)
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, streams)
             return choose(logits, keys, sampling), state
 
         key = context.rules.layout.batch, self._width, sampling.model_dump_json()
-        weights, each = runner.abstract_weights, abstract_ids(context)
+        weights = {**runner.abstract_weights, **(self._unstack.out_info if self._unstack else {})}
+        each = abstract_ids(context)
         first = runner.compile(
             ("prefill", key),
             lambda: jax.jit(prefill, out_shardings=(replicated, None)).lower(
@@ -129,34 +131,17 @@ def finished_text(
     # Decoding drops a special token, so a stop string that is one is known by its id.
     named = (tokenizer.token_id(stop) for stop in stops)
     ends = {*end_ids, *(n for n in named if n is not None and not tokenizer.decode([n]))}
-    end = min(next((at for at, n in enumerate(ids) if n in ends), len(ids) + 1), limit)
-
-    def has_stop(count: int) -> bool:
-        text = tokenizer.decode(ids[:count])
-        return any(stop in text for stop in stops)
-
-    count = min(end, len(ids))
-    if end > len(ids) and not has_stop(count):
+    end = next((at for at, token in enumerate(ids) if token in ends), len(ids))
+    text, is_over = tokenizer.decode(ids[:end]), end < len(ids) or end == limit
+    # As if after every token. A byte that is not UTF-8 can garble the text before it.
+    if any(stop in text for stop in [*stops, "\N{REPLACEMENT CHARACTER}"]):
+        for count in range(max(end - _TOKENS_BETWEEN_CHECKS, 1), end + 1):
+            shorter = tokenizer.decode(ids[:count])
+            if any(stop in shorter for stop in stops):
+                text, is_over = shorter, True
+                break
+    if not is_over:
         return None
-    while count and has_stop(count - 1):  # as if it had been checked after every token
-        count -= 1
-    text = tokenizer.decode(ids[:count])
     for stop in stops:
         text = text.partition(stop)[0]
     return text
-
-
-class _Blocks(Sequence[Any]):
-    """Slices a layer where it is used. All at once, they would be a second copy of the weights."""
-
-    def __init__(self, program: Program, weights: Weights) -> None:
-        self._stacked = program.architecture.model(weights).blocks
-        layers = np.arange(program.architecture.config.n_decoder_layers)
-        self._places = np.argsort(pipeline.running_order(layers, program.layout))  # type: ignore[arg-type]
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, layer: Any) -> Any:
-        place = int(self._places[layer])
-        return jax.tree.map(lambda weight: weight[place], self._stacked)

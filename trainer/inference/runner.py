@@ -16,7 +16,7 @@ from trainer.data.tokenizers import Tokenizer
 from trainer.distributed.watchdog import Watchdog
 from trainer.errors import UserError
 from trainer.inference.generation import in_compute_dtype
-from trainer.inference.sampling import inference_program
+from trainer.inference.sampling import inference_program, spare_bytes
 from trainer.inference.session import InferenceSession
 from trainer.models.architecture import Weights
 from trainer.models.context import Context
@@ -36,8 +36,8 @@ class Runner:
     watchdog: Watchdog
     longest: int
     """The most tokens that the model is to read at once."""
-    kv_cache_share: float | None = None
-    """Of a device's memory, where it has less room than a loaded model leaves."""
+    spare_bytes: float
+    """What a KV cache may take of each device, and as much again for a copy of small weights."""
     keeps_batch: bool = False
     """Whether the user chose the program's batch."""
     compiled: dict[Hashable, jax.stages.Compiled] = dataclasses.field(default_factory=dict)
@@ -111,6 +111,7 @@ def session_runner(session: InferenceSession) -> tuple[Runner, Callable[[], Weig
         session.tokenizer,
         session.watchdog,
         longest=stated or job.sequence_length,
+        spare_bytes=spare_bytes(program),
         keeps_batch=session.sets("batch"),
         compiled=session.cached("runner's programs", dict),
     )

@@ -11,6 +11,8 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import click
+
 from trainer.config.evaluation import Tasks
 from trainer.config.job import Job
 from trainer.data.chat.template import ChatTemplate
@@ -122,8 +124,8 @@ class Evaluator:
         if cluster.is_leader:
             try:
                 outcome = work(now_and_then)
-            except (UserError, ConnectionError) as error:
-                outcome = str(error)
+            except click.ClickException as error:
+                outcome = error.message
             except _Passing as passing:
                 raise passing.args[0] from None
         while cluster.gather("scoring")[0] == "working":

@@ -6,13 +6,14 @@ from trainer.distributed.watchdog import Watchdog
 from trainer.errors import UserError
 from trainer.hf.generation_settings import GenerationSettings
 from trainer.inference.runner import Progress, Runner
+from trainer.inference.sampling import spare_bytes
 from trainer.inference.tasks.evaluator import Evaluator, ScoringFailed
 from trainer.inference.tasks.results import as_metrics
 from trainer.models.architecture import Weights
 from trainer.runs import Run
 from trainer.training.step import Program
 
-_KV_CACHE_SHARE = 0.08  # less than the layout search leaves free, even before any activations
+_SPARE_SHARE = 0.08  # of a device: the layout search leaves 0.1, and no activations are held
 
 
 class LiveTasks:
@@ -34,11 +35,9 @@ class LiveTasks:
         )
         self._end_ids = {self._tokenizer.eos_id, *stated}
         weights = program.states.abstract_weights()
-        self._evaluator.compile(
-            Runner(
-                program, weights, self._tokenizer, self._watchdog, self._longest, _KV_CACHE_SHARE
-            )
-        )
+        room = spare_bytes(program, _SPARE_SHARE)
+        runner = Runner(program, weights, self._tokenizer, self._watchdog, self._longest, room)
+        self._evaluator.compile(runner)
 
     def scores(self, weights: Weights, progress: Progress) -> dict[str, float]:
         try:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import click
 import lm_eval.api.metrics  # noqa: F401  (it fills the registry)
 from lm_eval.api.registry import metric_registry
 from lm_eval.tasks import TaskManager
@@ -17,12 +18,12 @@ from lm_eval.tasks._index import Entry, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from trainer.config.evaluation import Tasks
-from trainer.errors import UserError, suggestion
+from trainer.errors import Failed, UserError, suggestion
 from trainer.io import files, storage
 
 
-class TaskError(UserError):
-    """A task's own file, data or code failed."""
+class Unreachable(click.ClickException, Failed):
+    """The Hub or a bucket did not deliver. Unlike a mistake, that is worth another try."""
 
 
 @contextlib.contextmanager
@@ -30,14 +31,16 @@ def explained(doing: str) -> Iterator[None]:
     """A task can fail as any Python code can, and its traceback would be lm-eval's."""
     try:
         yield
-    except UserError:
+    except click.ClickException:
         raise
+    except StopIteration:  # all that `datasets` says about it
+        raise UserError(f"Cannot {doing}: a data file is empty.") from None
     except Exception as error:
         causes = [error, *filter(None, [error.__cause__])]
         reason = ", from ".join(f"{type(cause).__name__}: {str(cause)[:600]}" for cause in causes)
-        if isinstance(error, ConnectionError | TimeoutError):  # worth another try
-            raise ConnectionError(f"Cannot {doing}: {reason}") from error
-        raise TaskError(f"Cannot {doing}: {reason}") from error
+        is_absent = isinstance(error, FileNotFoundError | PermissionError)
+        kind = Unreachable if isinstance(error, OSError) and not is_absent else UserError
+        raise kind(f"Cannot {doing}: {reason}") from error
 
 
 def local_folder(include_path: str | None, scratch: str) -> Path | None:
@@ -129,7 +132,7 @@ class _Factory(TaskFactory):
                 require_allowed(entry.name, self._allow_code)
             roots = [Path(entry.yaml_path).parent] if entry.yaml_path else []
             if self._folder and roots and roots[0].is_relative_to(self._folder):
-                _require_known_metrics(entry.name, config)
+                _check_own_task(entry.name, config)
             beside = _with_local_data(config, [*roots, *filter(None, [self._folder])])
             return super()._build_task(entry, (overrides or {}) | beside)
 
@@ -142,8 +145,12 @@ def require_allowed(name: str, allow_code: bool | None) -> None:
         )
 
 
-def _require_known_metrics(task: str, config: dict[str, Any]) -> None:
-    """lm-eval would ask the Hub for a mistyped one, and fail only once the model has answered."""
+def _check_own_task(task: str, config: dict[str, Any]) -> None:
+    """The mistakes that lm-eval does not name, or finds only once the model has answered."""
+    if not any(map(config.get, ("dataset_path", "custom_dataset", "class"))):
+        raise UserError(f"The task {task} has no dataset_path. For a local file, set it to json.")
+    if config.get("doc_to_text") is None and "class" not in config:
+        raise UserError(f'The task {task} has no doc_to_text. Give its prompt, or "" for none.')
     for entry in () if config.get("process_results") else config.get("metric_list") or ():
         name = entry["metric"]
         is_function = os.sep in name
