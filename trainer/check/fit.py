@@ -118,10 +118,10 @@ def _likely_to_fit(
     device = accelerator.memory or 0
     bound = min(0.85 * memory.estimated_bytes(job, failed, accelerator), 1.1 * device)
     for fix in _FIXES:
-        freed = job.replace(fix)
         try:
+            freed = job.replace(fix)
             layouts = rank_layouts(freed, accelerator)
-        except UserError:  # an automatic mesh has no pipeline, so there may be no valid layout
+        except UserError:  # LoRA refuses Adafactor, and without a pipeline no mesh may be valid
             continue
         for layout in layouts:
             if (needed := memory.estimated_bytes(freed, layout, accelerator)) < bound:

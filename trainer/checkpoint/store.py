@@ -127,7 +127,7 @@ class CheckpointStore:
         """`hashes` also cover the `frozen` weights, which are not among the `files`."""
         permanent = step == runs.FROZEN or bool(config.keep_every and step % config.keep_every == 0)
         manifest = {
-            "format": runs.FORMAT,
+            "format": runs.FORMAT_WITH_FROZEN if frozen else runs.FORMAT,
             "step": step,
             "permanent": permanent,
             "fingerprint": fingerprint(hashes),

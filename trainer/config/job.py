@@ -160,8 +160,9 @@ class Job(Section):
             )
         if self.lora and self.freeze:
             raise ValueError("LoRA freezes the whole model. Remove freeze, and set lora.targets.")
-        if self.lora and self.optimizer.name == "muon":
-            raise ValueError("Muon is for whole matrices. With LoRA, set optimizer.name=adamw.")
+        # Muon is for whole matrices, and Adafactor's steps scale with a weight that starts at zero.
+        if self.lora and (name := self.optimizer.name) != "adamw":
+            raise ValueError(f"{name} cannot train a LoRA adapter. Set optimizer.name=adamw.")
         if self.dpo and self.objective in plugins.OBJECTIVES.keys() - {"dpo"}:
             raise ValueError("dpo.beta applies to DPO. Set objective=dpo, or dpo=null.")
         if self.data.mask_documents and self.objective == "masked_lm":

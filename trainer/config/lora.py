@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Annotated
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from trainer.config.data import one_or_many
 from trainer.config.model import ModelConfig
@@ -22,6 +22,13 @@ class LoraConfig(Section):
     targets: Annotated[tuple[str, ...] | None, one_or_many] = None
     """The layers to adapt (`target_modules`). Default: the blocks' linear ones, except experts."""
 
+    @field_validator("targets")
+    @classmethod
+    def _names(cls, targets: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if targets == ():
+            raise ValueError("lora.targets is empty. Name a layer, or set lora.targets=null.")
+        return targets and tuple(name.strip() for each in targets for name in each.split(","))
+
     @property
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha else 2.0
@@ -30,6 +37,9 @@ class LoraConfig(Section):
         """Those of `layers` that a target names, by a part of our name or of transformers'."""
         theirs = model.adapter.modules_of(model) if model.spec.hf else {}
         names = {n: f".{n}. .{theirs.get(n, n)}.".replace(".{}", "") for n in layers}
+        for name in layers:
+            if is_expert(model, name):  # Mixtral's files say w1, but peft's users say gate_proj
+                names[name] += f" .{name.rpartition('.')[2]}_proj."
         chosen: set[str] = set()
         for target in self.targets or (_EVERY_LINEAR,):
             if target == _EVERY_LINEAR:

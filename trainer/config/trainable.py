@@ -12,6 +12,8 @@ class Parameters(NamedTuple):
     frozen: int
     """With the reference model's copy of whatever trains, if the objective has one."""
     head_trains: bool
+    adapter_width: int
+    """Of an adapter's, those in the factors that span the model's width."""
 
 
 def count_parameters(job: "Job") -> Parameters:
@@ -19,8 +21,10 @@ def count_parameters(job: "Job") -> Parameters:
     fixed = job.model.matrix_parameters if job.lora else sum(map(math.prod, frozen.values()))
     trainable = job.model.matrix_parameters - fixed
     copied = trainable if job.uses_reference else 0
-    added = sum(map(math.prod, _adapter_matrices(job).values()))
-    return Parameters(trainable + added, fixed + copied, _head(job) not in frozen)
+    adapters = _adapter_matrices(job).values()
+    added = sum(map(math.prod, adapters))
+    by_width = sum(math.prod((*s[:-2], job.model.width, s[-1])) for s in adapters)
+    return Parameters(trainable + added, fixed + copied, _head(job) not in frozen, by_width)
 
 
 def flops_per_sequence(job: "Job") -> int:
@@ -35,8 +39,12 @@ def adapted_layers(job: "Job") -> list[str]:
     """Empty for a family whose own layers the formulas do not know."""
     if not job.lora or not (job.model.spec.hf or job.lora.targets is None):
         return []
-    kernels = [name for name in job.model.spec.matrices(job.model) if name.endswith(".kernel")]
-    return job.lora.select(job.model, [name.removesuffix(".kernel") for name in kernels])
+    return job.lora.select(job.model, _linear_layers(job))
+
+
+def _linear_layers(job: "Job") -> list[str]:
+    names = job.model.spec.matrices(job.model)
+    return [name.removesuffix(".kernel") for name in names if name.endswith(".kernel")]
 
 
 def _frozen_matrices(job: "Job") -> dict[str, tuple[int, ...]]:
@@ -51,7 +59,8 @@ def _adapter_matrices(job: "Job") -> dict[str, tuple[int, ...]]:
     if not job.lora:
         return {}
     matrices, rank = job.model.spec.matrices(job.model), job.lora.rank
-    shapes = {layer: matrices[f"{layer}.kernel"] for layer in adapted_layers(job)}
+    layers = adapted_layers(job) or _linear_layers(job)
+    shapes = {layer: matrices[f"{layer}.kernel"] for layer in layers}
     return {layer: (*shape[:-2], sum(shape[-2:]), rank) for layer, shape in shapes.items()}
 
 

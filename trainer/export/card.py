@@ -73,7 +73,7 @@ def base_model(source: Source) -> str | None:
 
 
 def _origin(source: Source) -> str | None:
-    return source.run.job().init_from if isinstance(source, Checkpoint) else source.name
+    return source.run.origin() if isinstance(source, Checkpoint) else source.name
 
 
 def _is_hub_id(origin: str) -> bool:

@@ -9,7 +9,10 @@ from trainer.export.writer import Export, Tensors, hf_tensors
 from trainer.hf.source import Checkpoint
 from trainer.inference.session import InferenceSession
 from trainer.models.architecture import Architecture
+from trainer.training.resolve import OVERRIDES_KEY
 from trainer.training.step import Program
+
+_HARMLESS = {"max_positions", "balance_loss"}  # overrides that change no logit
 
 
 def publish(
@@ -55,14 +58,21 @@ def _adapter(session: InferenceSession, program: Program, dtype: str) -> tuple[E
             f"{source.name} is not a run that trained with lora.rank, so it has no adapter. "
             "Leave out --adapter to export the whole model."
         )
-    if not job.init_from:
+    if not (origin := source.run.origin()):
         raise UserError(
             f"{source.name} adapted random weights, which nobody else has. Leave out --adapter."
         )
     if not base_model(source):
         session.say(
-            f"The adapter belongs on top of {job.init_from}, as it was when the run began. "
+            f"The adapter belongs on top of {origin}, as it was when the run began. "
             "If that is a run, give peft its export."
+        )
+    overridden = source.run.required_description().get(OVERRIDES_KEY, {}).keys() - _HARMLESS
+    if overridden:
+        keys = ", ".join(f"model.{key}" for key in sorted(overridden))
+        session.say(
+            f"Warning: the run set {keys}, which an adapter cannot record. Give its base model "
+            "the same settings, or leave out --adapter."
         )
     architecture = Architecture(program.job.model, job.lora)
     session.watchdog.expect(f"reading {source.name}")

@@ -43,7 +43,7 @@ def weight_reader(source: Source, architecture: Architecture, cluster: Cluster) 
 
 
 class _RunReader:
-    """A run's adapter is merged into its kernels, except in those of the reference model."""
+    """A run's adapter is merged into its kernels, unless the adapter is asked for as well."""
 
     def __init__(self, source: Checkpoint, cluster: Cluster) -> None:
         self._stored = StoredWeights(source.run, source.step, cluster)
@@ -51,7 +51,8 @@ class _RunReader:
         self._lora = Architecture(source.model, config).lora if config else None
 
     def __call__(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Weights:
-        adapted = {f"{layer}.kernel" for layer in self._lora.factors} if self._lora else set()
+        factors = self._lora.factors if self._lora else {}
+        adapted = {f"{layer}.kernel" for layer, (a, _) in factors.items() if a not in wanted}
         plain, weights = {}, {}
         for name, like in sorted(wanted.items(), key=lambda item: -item[1].size):
             if name in adapted:

@@ -24,7 +24,7 @@ def measure(
         examples = _held_out(session, part) if part else _examples(session, paths, scratch)
         devices, tokens = session.accelerator.devices, session.job.tokens_per_sequence
         per_device = min(_TOKENS_PER_DEVICE // tokens, len(examples) // devices)
-        program = session.program({"batch": devices * max(per_device, 1)})
+        program = session.program({"batch": devices * max(per_device, 1)}, session.as_trained())
         weights = session.weights_with_reference(program)
         session.watchdog.expect("compilation")
         step = session.cached(("eval", program), lambda: program.compile(program.lower_eval_step()))

@@ -121,6 +121,14 @@ class InferenceSession:
         key = "weights", program.rules.mesh, *(like.dtype for like in wanted.values())
         return self.cached(key, lambda: self.reader(program)(wanted))
 
+    def as_trained(self) -> dict[str, Any]:
+        """The keys with which a run's weights take no more memory than they did in training."""
+        job = self.source.run.job() if isinstance(self.source, Checkpoint) else None
+        if job and job.lora:
+            keys = {"lora": job.lora.model_dump(), "optimizer.name": "adamw"}
+            return keys | {"frozen_dtype": job.frozen_type}
+        return {"frozen_dtype": job.frozen_dtype} if job and self.job.uses_reference else {}
+
     def weights_with_reference(self, program: Program) -> Weights:
         """What the objective's loss needs: the weights, and those of any reference model."""
         source, objective = self.source, program.job.objective

@@ -172,9 +172,13 @@ def block_elements(
 
 def parameters_held(job: Job, layout: Layout) -> tuple[float, float]:
     """The trainable and the frozen ones that a device stores."""
-    parameters, shards = count_parameters(job), layout.weight_shards
-    shards *= layout.size("tensor", "stage")
-    return parameters.trainable / shards, parameters.frozen / shards
+    parameters, fsdp, tensor = count_parameters(job), layout.weight_shards, layout.size("tensor")
+    shards, trainable = fsdp * tensor * layout.size("stage"), parameters.trainable
+    if job.lora:  # FSDP splits one factor of each pair, and tensor parallelism the other
+        trainable = tensor * parameters.adapter_width + fsdp * (
+            trainable - parameters.adapter_width
+        )
+    return trainable / shards, parameters.frozen / shards
 
 
 def trained_share(job: Job) -> float:

@@ -65,10 +65,11 @@ def require_plausible_fit(job: Job, accelerator: Accelerator) -> None:
     """Refuse a job whose weights, gradients and optimizer state alone overflow a device."""
     needed = min(memory.state_bytes(job, layout) for layout in candidates(job, accelerator))
     if accelerator.memory and needed > accelerator.memory:
+        less = "frozen_dtype=bfloat16" if job.lora else "lora.rank or optimizer.name=adafactor"
         raise UserError(
             f"The model cannot fit on {accelerator.name}: weights, gradients and optimizer state "
             f"alone need {needed / GIB:.0f} GiB per device, of {accelerator.memory / GIB:.0f} GiB. "
-            "Use more devices, a mesh with more fsdp, lora.rank or optimizer.name=adafactor; "
+            f"Use more devices, a mesh with more fsdp, or {less}; "
             "`trainer check` proposes settings."
         )
 

@@ -5,7 +5,7 @@ import concurrent.futures
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 from etils import epath
@@ -17,6 +17,7 @@ from trainer.io import storage
 from trainer.io.console import say
 
 FORMAT = 1
+FORMAT_WITH_FROZEN = 2  # of a manifest whose checkpoint needs `frozen/`
 MANIFEST = "complete.json"
 ARRAYS = "state"
 INCOMPLETE = "incomplete"  # marks a checkpoint that is being written or deleted
@@ -38,6 +39,7 @@ _MAX_PATH_BYTES = 850
 
 
 class _Record(pydantic.BaseModel, strict=True):
+    newest: ClassVar[int] = FORMAT
     format: int
 
 
@@ -54,6 +56,7 @@ class _Description(_Record):
     data: dict[str, Any] | None
     epoch: pydantic.PositiveInt | None = None
     branch: _Branch | None = None
+    origin: str | None = None
 
 
 class _Status(_Record):
@@ -71,6 +74,7 @@ class _FileEntry(pydantic.BaseModel, strict=True):
 
 
 class _Manifest(_Record):
+    newest = FORMAT_WITH_FROZEN
     step: int
     permanent: bool
     fingerprint: str
@@ -116,6 +120,11 @@ class Run:
         if (description := self.description()) is None:
             raise UserError(f"{self.folder} is not a run: it has no run.json.")
         return description
+
+    def origin(self) -> str | None:
+        """The `init_from` that the weights came from, whatever later attempts were given."""
+        stored = self.required_description()
+        return stored.get("origin", stored["job"].get("init_from"))
 
     def stored_job(self) -> dict[str, Any]:
         return self.required_description()["job"]
@@ -214,9 +223,9 @@ def _read(file: epath.Path, kind: type[_Record]) -> dict[str, Any] | None:
         return None
     try:
         value = _JSON.validate_json(content.removeprefix(codecs.BOM_UTF8))
-        if (version := _Record.model_validate(value).format) > FORMAT:
+        if (version := _Record.model_validate(value).format) > kind.newest:
             raise UserError(
-                f"{file} has format {version}, and this release reads up to {FORMAT}. "
+                f"{file} has format {version}, and this release reads up to {kind.newest}. "
                 "Upgrade meshpod."
             )
         kind.model_validate(value)

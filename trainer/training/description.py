@@ -28,7 +28,9 @@ def describe(
         description["epoch"] = len(data.train)
     if history.branch:
         description["branch"] = history.branch
-    if job.init_from and (not stored or OVERRIDES_KEY in stored):
+    if history.step and (began := history.run.origin()) != job.init_from:
+        description["origin"] = began
+    if description.get("origin", job.init_from) and (not stored or OVERRIDES_KEY in stored):
         description[OVERRIDES_KEY] = (stored or {}).get(OVERRIDES_KEY, job.overrides)
     storage.write_json(run.description_file, description, run.guard)
     if data is None:

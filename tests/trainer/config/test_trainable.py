@@ -32,6 +32,14 @@ def test_the_formulas_name_the_built_matrices_and_count_any_frozen_part(family):
         assert counted.trainable + counted.frozen == job.model.matrix_parameters
 
 
+@pytest.mark.parametrize("mesh", ["mesh.fsdp=8", "mesh.fsdp=2 mesh.tensor=2 mesh.stage=2"])
+def test_the_estimate_of_a_devices_adapter_is_that_of_its_shards(mesh):
+    program = programs.build("model.family=llama", "lora.rank=4", *mesh.split(), devices=8)
+    adapter = program.states.trainable(program.states.abstract_weights()).values()
+    held = sum(math.prod(like.sharding.shard_shape(like.shape)) for like in adapter)
+    assert memory.parameters_held(program.job, program.layout)[0] == held
+
+
 PARTS = ["lora.rank=8", "freeze=[blocks.mlp,output]", "lora.rank=8 objective=dpo", "objective=dpo"]
 
 

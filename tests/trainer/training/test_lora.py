@@ -48,7 +48,7 @@ def stored_weights(run, step):
 
 def test_checkpoints_hold_only_the_adapter(whole):
     run = Run(whole.folder)
-    assert run.checkpoints() == [2, 4]
+    assert run.checkpoints() == [2, 4] and run.manifest(4)["format"] == 2
     assert {name.rpartition(".")[2] for name in stored_weights(run, 4)} == {"lora_a", "lora_b"}
     assert stored_weights(run, FROZEN) == set(run.manifest(4)["frozen"]) > {"tokens.table"}
 
@@ -90,6 +90,20 @@ def test_the_merged_export_and_the_adapter_are_the_same_model(base, whole, tmp_p
     assert (adapted - logits(load(base))).abs().max() > 0.1
 
 
+def test_the_adapter_names_the_model_that_it_was_trained_on(base, copy, tmp_path, capsys):
+    other = references.saved(references.small_model("llama"), tmp_path / "other")
+    train(other, copy.folder, 5)
+    assert Run(copy.folder).origin() == base
+    stretched = train(base, tmp_path / "stretched", 1, "model.rotary_base=100")
+    capsys.readouterr()
+    with on_one_device():
+        trainer.load(copy.folder).export(tmp_path / "a", adapter=True)
+        said = capsys.readouterr().err
+        assert f"on top of {base}," in said and "Warning" not in said
+        trainer.load(stretched).export(tmp_path / "b", adapter=True)
+    assert "Warning: the run set model.rotary_base" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("damage", ["removed", "flipped", "swapped"])
 def test_damaged_frozen_weights_are_named_and_no_checkpoint_is_set_aside(base, copy, damage):
     folder = copy.checkpoint_folder(FROZEN)
@@ -124,7 +138,7 @@ def test_another_adapter_cannot_resume_it(base, copy, change, message):
 
 
 def test_the_same_adapter_in_other_words_can(base, copy):
-    assert train(base, copy.folder, 5, "lora.alpha=4", "lora.targets=[self_attn, mlp]").step == 5
+    assert train(base, copy.folder, 5, "lora.alpha=4", "lora.targets=self_attn,mlp").step == 5
 
 
 @pytest.mark.parametrize(
@@ -135,7 +149,9 @@ def test_the_same_adapter_in_other_words_can(base, copy):
         ("lora.rank=33", "above the model's width of 32"),
         ("lora.alpha=2", "lora.rank is required"),
         ("lora.rank=2 freeze=tokens", "LoRA freezes the whole model"),
-        ("lora.rank=2 optimizer.name=muon", "set optimizer.name=adamw"),
+        ("lora.rank=2 lora.targets=[]", "lora.targets is empty"),
+        ("lora.rank=2 optimizer.name=muon", "Set optimizer.name=adamw"),
+        ("lora.rank=2 optimizer.name=adafactor", "Set optimizer.name=adamw"),
     ],
 )
 def test_mistakes(words, message):
