@@ -109,9 +109,16 @@ def _check_model_to_come(job: StackJob, model: str, writer: Earlier) -> None:
 
 def require_adapter(job: StackJob, model: str, keys: Mapping[str, Any]) -> None:
     """`keys` are the dotted keys of the run that an `export` job reads, if it reads a run."""
-    if job.kind == "export" and job.section.adapter and not keys.get("lora.rank"):
+    if job.kind != "export" or not job.section.adapter:
+        return
+    if not keys.get("lora.rank"):
         raise UserError(
             f"{model} is not a run with lora.rank, so it has no adapter. Remove export.adapter."
+        )
+    if not (keys.get("init_from") or keys.get("branch_from")):
+        raise UserError(
+            f"{model} adapts random weights, which nobody else has. Set its init_from, or remove "
+            "export.adapter."
         )
 
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from infra.config.jobs import Earlier, StackJob, writer_of
+from infra.config.jobs import Earlier, StackJob, writer_of, writers_of
+from infra.config.target import OWN_BUCKET
 from infra.rehearsal.shrink import shrink_job
 from infra.rehearsal.shrink_assistant import PLAIN_TEMPLATE, needs_assistant, shrink_tasks
 from trainer.config.data import HUB_PREFIX, is_hub_id
+from trainer.config.job import load_job
 
 _MOST_OF_A_SWEEP = 4
 
@@ -22,6 +24,7 @@ def shrink_queue(
     trained: dict[str, dict[str, Any]] = {}  # the small training jobs, by name
     entries, notes = [], []
     is_assistant = any(needs_assistant(job.train, job.section) for job in jobs)
+    adapted = _with_exported_adapters(jobs)
     for job in jobs:
         written = [path for path in job.inputs() if writer_of(path, kept)]
         if job.sweep and len(members[job.sweep]) >= _MOST_OF_A_SWEEP:
@@ -53,6 +56,14 @@ def shrink_queue(
                 written = [path for path in written if path not in job.train.data.paths()]
             with job.checking():
                 entry["train"], replaced = _training(job, overrides, folder, written, is_assistant)
+                if (
+                    job.train.init_from
+                    and job.name in adapted
+                    and "init_from" not in entry["train"]
+                ):
+                    entries.append(base := _base(job, entry["train"]))
+                    entry["train"] = _from_run(entry["train"], f"{OWN_BUCKET}runs/{base['name']}")
+                    replaced.append(f"The added job {base['name']} writes a base for the adapter.")
             trained[job.name] = entry["train"]
             notes += replaced
         elif job.kind != "command":
@@ -85,7 +96,8 @@ def _has_lost_its_tokenizer(job: Earlier, trained: Mapping[str, dict[str, Any]])
     real = job.train if isinstance(job, StackJob) else None
     had_one = real and (real.tokenizer != "bytes" or real.init_from)
     small = trained.get(job.name, {})
-    return bool(had_one) and small.get("tokenizer") == "bytes" and "init_from" not in small
+    inherits = real and real.init_from and small.get("init_from") == real.init_from
+    return bool(had_one) and small.get("tokenizer") == "bytes" and not inherits
 
 
 def _training(
@@ -100,7 +112,29 @@ def _training(
     if not job.train.data.chat_template:
         small = small.replace({"data.chat_template": None})
     notes = [note for note in notes[1:] if origin not in note and note != PLAIN_TEMPLATE]
-    return small.to_dict() | {"init_from": origin, "model": None}, notes
+    return _from_run(small.to_dict(), origin), notes
+
+
+def _from_run(small: dict[str, Any], run: str) -> dict[str, Any]:
+    return small | {"init_from": run, "model": None}
+
+
+def _with_exported_adapters(jobs: Sequence[StackJob]) -> set[str]:
+    """The names of the jobs whose adapters are exported, and of those that they branch from."""
+    by_output, found = {job.run: job for job in jobs}, set()
+    for job in reversed(jobs):
+        read = job.section.model if getattr(job.section, "adapter", False) else None
+        read = job.train.branch_from if job.train and job.name in found else read
+        found |= {writer.name for writer in writers_of(read or "", by_output)}
+    return found
+
+
+def _base(job: StackJob, small: dict[str, Any]) -> dict[str, Any]:
+    """An adapter can be exported only if its base model is stored somewhere."""
+    dropped = dict.fromkeys(("output", "lora", "frozen_dtype", "eval", "tracking", "data.phases"))
+    base = load_job(small).replace(dropped | {"steps": 2, "checkpoint": None})
+    own = {"code": str(job.code)} if job.code else {}
+    return {"name": f"{job.name[:58]}.base", "train": base.to_dict(), **own}
 
 
 def _branch(job: StackJob, run: str, parent: dict[str, Any]) -> dict[str, Any]:

@@ -164,6 +164,7 @@ ADAPTER = {"after": "a", "export": {"adapter": True}}
             "exports/b has no chat template",
         ),
         ([{"train": job()}, ADAPTER], "a is not a run with lora.rank"),
+        ([{"train": job(lora={"rank": 2})}, ADAPTER], "adapts random weights"),
         ([{"export": {"model": BASE, "adapter": True}}], "no adapter"),
         ([tune(), ADAPTER, tune(init_from="gs://BUCKET/exports/b")], "only an adapter"),
         ([{"eval": {"model": BASE, "part": "test", "limit": 3}}], "applies to eval.tasks"),
@@ -185,7 +186,7 @@ def test_a_mistake_is_refused_before_the_pod(tmp_path, monkeypatch, jobs, messag
 
 
 def test_a_run_in_the_bucket_must_have_an_adapter_to_export_one(tmp_path):
-    for name, keys in {"full": {}, "lora": {"lora": {"rank": 2}}}.items():
+    for name, keys in {"full": {}, "lora": {"lora": {"rank": 2}, "init_from": BASE}}.items():
         stored_run(f"{OWN}/{name}", load_job(job(**keys)).to_dict(), steps=[2])
     preflight_queue(staged(tmp_path, {"export": {"model": f"{OWN}/lora", "adapter": True}}))
     with pytest.raises(UserError, match="full is not a run with lora"):
@@ -213,12 +214,13 @@ def test_a_rehearsal_keeps_whole_conversations_the_chain_of_runs_and_the_local_t
         {"after": "b", "eval": SCORE | {"tasks": "remote"}},
         {"after": "b", "export": {"adapter": True}},
         tune(template="plain.jinja"),
+        {"after": "f", "export": {"adapter": True}},
     ]
-    entries = [{"name": name} | entry for name, entry in zip("abcdef", real, strict=True)]
+    entries = [{"name": name} | entry for name, entry in zip("abcdefg", real, strict=True)]
     jobs = resolve_jobs(TARGET, entries, tmp_path)
     small, notes = shrink_queue(jobs, [], tmp_path, in_containers=False)
     assert preflight_queue(staged(tmp_path, *small)).warnings == ()
-    a, b, c, e, f = small
+    a, b, c, e, base, f, _ = small
     first = load_job(a["train"])
     [corpus] = preview(first, 0, None)["corpora"]
     assert corpus["counts"]["documents"] == 20 and first.sequence_length == 96
@@ -226,6 +228,7 @@ def test_a_rehearsal_keeps_whole_conversations_the_chain_of_runs_and_the_local_t
     assert b["train"]["init_from"].endswith("/runs/a") and e["export"]["adapter"]
     assert (c["eval"]["tasks"], c["eval"]["limit"]) == (["quiz"], 4)
     assert f["train"]["data"]["chat_template"] == str(tmp_path / "plain.jinja")
+    assert f["train"]["init_from"].endswith(base["name"]) and "lora" not in base["train"]
     for said in ("plain chat template", "tasks both are left out", "d is left out"):
         assert said in " ".join(notes)
 
