@@ -61,7 +61,7 @@ def evaluate(
         raise UserError(
             "Give either --data PATH, --tasks A,B or, for a run, --part validation or --part test."
         )
-    given = tasks.model_dump(exclude_none=True) | {"log_samples": log_samples}
+    given: dict[str, Any] = tasks.model_dump(exclude_none=True) | {"log_samples": log_samples}
     if not tasks.tasks and (unused := [key for key, value in given.items() if value is not False]):
         raise UserError(f"--{unused[0].replace('_', '-')} applies to --tasks. Remove it.")
     if log_samples and not (output or as_json):

@@ -228,14 +228,16 @@ def test_a_mistake_that_only_the_leader_sees_ends_every_process(tasks, tmp_path)
 @pytest.mark.long
 @pytest.mark.exhaustive
 def test_megabytes_pass_between_processes(tmp_path):
-    text = random.Random(0).randbytes(3 << 20).hex()
+    pairs = [(random.Random(seed).randbytes(100_000).hex(), " a") for seed in range(24)]
     folder = task_files.write(tmp_path / "tasks")
-    (folder / "data/last_word.jsonl").write_text(json.dumps({"text": text, "answer": " a"}))
+    rows = [json.dumps({"text": text, "answer": answer}) for text, answer in pairs]
+    (folder / "data/last_word.jsonl").write_text("\n".join(rows))
     name = saved(small_model("gpt2"), tmp_path / "model")
     words = "eval", name, "--tasks=last_word", f"--include-path={folder}", "--log-samples", "--json"
-    (sample,) = json.loads(processes.trainer(*words, processes=2).stdout)["samples"]["last_word"]
-    assert sample["doc"]["text"] == text
-    assert [sample["perplexity"]] == pytest.approx(load(name).log_likelihood([(text, " a")]))
+    samples = json.loads(processes.trainer(*words, processes=2).stdout)["samples"]["last_word"]
+    assert [(sample["doc"]["text"], " a") for sample in samples] == pairs
+    expected = load(name).log_likelihood(pairs)
+    assert [sample["perplexity"] for sample in samples] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow

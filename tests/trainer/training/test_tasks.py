@@ -11,8 +11,10 @@ import pytest
 import trainer
 from tests import processes, task_files
 from tests.matrices import sampled
+from tests.trainer.tracking.test_wandb import attempts, rows
 from trainer.inference.tasks.results import as_metrics
 from trainer.report import comparison, inspection, page
+from trainer.tracking import wandb_tracker
 
 JOB = {
     "data.train": "synthetic",
@@ -109,6 +111,16 @@ def test_in_bfloat16_they_are_close(keys, tasks, tmp_path):
     run = train(tmp_path / "run", tasks | keys | {"precision": "bfloat16"})
     name = "prose/bits_per_byte"
     assert run.tasks[0][name] == pytest.approx(scores_of_checkpoint(run, tasks)[name], rel=0.01)
+
+
+@pytest.mark.exhaustive
+def test_wandb_gets_the_scores(tasks, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setitem(wandb_tracker._END_SECONDS, "finished", processes.DEADLINE)
+    run = train(tmp_path / "run", tasks | {"tracking.wandb.project": "scores"})
+    sent = rows(attempts(tmp_path / "run")[0])[-1]
+    expected = {f"tasks/{name}": value for name, value in logged(run.tasks[0]).items()}
+    assert logged(sent) == pytest.approx(expected)
 
 
 class StopsAtBatch(trainer.Tracker):
