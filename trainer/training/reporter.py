@@ -57,7 +57,7 @@ class Reporter:
         self.trackers.log("step", step, **values)
 
     def validation_batch(self) -> None:
-        """The step does not change during a validation, so a supervisor watches this count."""
+        """The step does not change during an evaluation, so a supervisor watches this count."""
         self._validation_batches += 1
         self.trackers.update(validation_batches=self._validation_batches)
 
