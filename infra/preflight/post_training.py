@@ -95,7 +95,7 @@ class PostTrainingChecks:
         if not names:
             return
         template = _template(names, model, "data.chat_template in the job that trains it")
-        given = [] if sample.input else [sample.prompt]
+        given: list[object] = [] if sample.input else [sample.prompt]
         if sample.input and not self._sources.is_to_come(sample.input):
             given += read_conversations(self._sources.local(sample.input), Reading())[:ROWS]
         for number, each in enumerate(given, 1):

@@ -87,7 +87,7 @@ class Sources:
         """The one that comes with a MODEL."""
         if writer := writer_of(name := self._exported(name), self._to_come):
             job = self.job(name)
-            return job and self.tokenizer_of(target, job, writer.run)
+            return self.tokenizer_of(target, job, writer.run) if job else None
         folder = self._folder(target, name)
         if folder and (run := named_checkpoint(folder)[0]).description():
             return TokenizerNames(str(run.tokenizer_folder))

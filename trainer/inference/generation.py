@@ -11,7 +11,6 @@ import numpy as np
 from trainer.hf.weights import Reader
 from trainer.inference.choice import choose
 from trainer.inference.options import Sampling
-from trainer.models.kv_cache import DecodeState
 from trainer.training.step import Program
 
 NO_TOKEN = -1  # fills a sample after its end

@@ -17,6 +17,7 @@ def as_prompt(
     given: Any, system: str | None = None, tools: Sequence[Mapping[str, Any]] | None = None
 ) -> Conversation:
     """A string is a user's message. `system` serves a conversation that has no system message."""
+    row: dict[str, Any]
     if isinstance(given, Conversation):
         row = {"tools": given.tools, "chat_template_kwargs": given.variables}
         given = given.messages
