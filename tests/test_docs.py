@@ -60,12 +60,16 @@ def test_keys_and_links_exist(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_and_jobs_are_accepted(page, monkeypatch):
+def test_commands_and_jobs_are_accepted(page, monkeypatch, tmp_path):
     """The guides are also run, in test_guides.py."""
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
     groups = {"trainer": trainer_cli.main, "meshpod": meshpod_cli.main}
     for language, file, text in blocks(page):
         if language == "yaml":
+            if file:  # a later job may name it as its base
+                (tmp_path / file).parent.mkdir(exist_ok=True)
+                (tmp_path / file).write_text(text)
             values = yaml.safe_load(text)
             if "config" in values:
                 stack = file.rpartition("Pulumi.")[2].removesuffix(".yaml")
