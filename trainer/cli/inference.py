@@ -33,7 +33,7 @@ def model_arguments(command: options.Command) -> options.Command:
 )
 @options.section_options(
     Tasks,
-    tasks={"metavar": "A,B", "multiple": True, "help": "Instead, lm-eval's tasks or groups."},
+    tasks={"metavar": "A,B", "multiple": True, "help": "Score lm-eval's tasks or groups."},
     include_path={"metavar": "DIR"},
     limit={"metavar": "N"},
     num_fewshot={"metavar": "N"},

@@ -16,7 +16,7 @@ class Tasks(Section):
     limit: PositiveFloat | None = None
     """Score only the first so many examples of each task. Below 1, it is a share of them."""
     num_fewshot: NonNegativeInt | None = None
-    """Solved examples in each prompt. Default: the task's own number."""
+    """Few-shot examples in each prompt. Default: the task's own number."""
     chat: bool | None = None
     """Put each task's prompts through the chat template (`apply_chat_template`)."""
     system: str | None = None

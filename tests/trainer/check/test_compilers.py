@@ -65,6 +65,13 @@ def test_alternating_windows_and_expert_parallelism(accelerator):
     assert experts["collectives"]["all-to-all"] > 0
 
 
+@pytest.mark.parametrize("accelerator", sampled(SAMPLE, "v3-8", "v6e-8", "h100-8"))
+def test_dpo_with_lora(accelerator):
+    (result,) = compile_jobs(accelerator, f"{FAMILIES['llama-dpo']} lora.rank=8 {ACCUMULATING}")
+    assert result.get("microbatches") == 2, result
+    assert any(("cudnn" if accelerator[0] in "ah" else "splash") in k for k in result["kernels"])
+
+
 # The test of masked cuDNN attention compiles for an A100 too.
 @pytest.mark.parametrize("accelerator", sampled(SAMPLE, *SAMPLE.keys() - {"a100-8"}))
 def test_matrix_sample(accelerator):
