@@ -38,7 +38,7 @@ class PostTrainingChecks:
         self._prepared: dict[str, str] = {}
         # The jobs of a sweep read the same files.
         self._corpus = functools.cache(self._check_corpus)
-        self._tasks = functools.cache(tasks.check)
+        self._tasks, self._load = functools.cache(tasks.check), functools.cache(_load)
 
     def of_stack(self, stack: Stack) -> list[str]:
         with self._reporting() as warnings:
@@ -66,9 +66,9 @@ class PostTrainingChecks:
             return warnings
         if names := self._sources.tokenizer_of(stack, job, stack.run):
             if job.eval.chat:
-                _template(names, job.init_from or job.tokenizer, "data.chat_template")
+                _template(self._load(names), job.init_from or job.tokenizer, "data.chat_template")
             elif job.data.chat_template:
-                _load(names)
+                self._load(names)
             warnings += self._check_data(job, names, job.data.paths())
         return warnings
 
@@ -83,7 +83,7 @@ class PostTrainingChecks:
         names = sources.tokenizer(job.target, section.model)
         names = sources.with_template(job.target, names, job.chat_template)
         if names and section.chat:
-            _template(names, section.model, "data.chat_template in eval.overrides")
+            _template(self._load(names), section.model, "data.chat_template in eval.overrides")
         elif names and trained:
             words = [f"{key}={value}" for key, value in section.overrides.items()]
             paths = list(filter(names_files, section.data))
@@ -94,7 +94,9 @@ class PostTrainingChecks:
         names = self._sources.tokenizer(target, model) if sample.chat else None
         if not names:
             return
-        template = _template(names, model, "data.chat_template in the job that trains it")
+        template = _template(
+            self._load(names), model, "data.chat_template in the job that trains it"
+        )
         given: list[object] = [] if sample.input else [sample.prompt]
         if sample.input and not self._sources.is_to_come(sample.input):
             given += read_conversations(self._sources.local(sample.input), Reading())[:ROWS]
@@ -117,8 +119,8 @@ class PostTrainingChecks:
         names = sources.with_template(target, names, section.chat_template)
         if names:
             if kind == "chat":
-                _template(names, section.tokenizer, "prepare.chat_template")
-            tokenizer, prefix = _load(names), f"{sources.new_folder()}/data"
+                _template(self._load(names), section.tokenizer, "prepare.chat_template")
+            tokenizer, prefix = self._load(names), f"{sources.new_folder()}/data"
             size = tokenizer.vocab_size
             conversion = Conversion(inputs, reading, kind, tokenizer, size, max_rows=ROWS)
             prepare.prepare(conversion, prefix)
@@ -195,8 +197,8 @@ def _load(names: TokenizerNames) -> Tokenizer:
     return use_chat_template(load_tokenizer(names.tokenizer), names.template)
 
 
-def _template(names: TokenizerNames, owner: str, key: str) -> ChatTemplate:
-    if not (tokenizer := _load(names)).chat_template:
+def _template(tokenizer: Tokenizer, owner: str, key: str) -> ChatTemplate:
+    if not tokenizer.chat_template:
         raise UserError(
             f"{owner} has no chat template. Name an instruction-tuned model, or set {key} to a "
             "Jinja file or to a model whose template it borrows."

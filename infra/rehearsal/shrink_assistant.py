@@ -61,10 +61,10 @@ def shrink_tasks(options: Tasks) -> tuple[dict[str, Any], list[str]]:
         return {}, []
     kept = tasks.self_contained(options)
     gone = [name for name in options.tasks if name not in kept and not {*name} & {*"*?["}]
-    why = "a rehearsal downloads no data set."
+    note = f"A rehearsal downloads no data set, so it leaves out {', '.join(gone)}."
     if not tasks.can_check():
-        why = f"lm-eval is missing. {tasks.INSTALL}."
-    notes = [f"The tasks {', '.join(gone)} are left out, since {why}"] * bool(gone)
+        note = f"The rehearsal leaves out {', '.join(gone)}. {tasks.INSTALL} to run local tasks."
+    notes = [note] * bool(gone)
     if not kept:
         return dict.fromkeys(options.model_fields_set - {"every", "batches"}), notes
     return {"tasks": kept, "limit": _EXAMPLES}, notes

@@ -229,7 +229,7 @@ def test_a_rehearsal_keeps_whole_conversations_the_chain_of_runs_and_the_local_t
     assert (c["eval"]["tasks"], c["eval"]["limit"]) == (["quiz"], 4)
     assert f["train"]["data"]["chat_template"] == str(tmp_path / "plain.jinja")
     assert f["train"]["init_from"].endswith(base["name"]) and "lora" not in base["train"]
-    for said in ("plain chat template", "tasks both are left out", "d is left out"):
+    for said in ("plain chat template", "leaves out both", "d is left out"):
         assert said in " ".join(notes)
 
 

@@ -17,12 +17,10 @@ def as_prompt(
     given: Any, system: str | None = None, tools: Sequence[Mapping[str, Any]] | None = None
 ) -> Conversation:
     """A string is a user's message. `system` serves a conversation that has no system message."""
-    row: dict[str, Any]
+    row: dict[str, Any] = {"tools": tools and list(tools)}
     if isinstance(given, Conversation):
         row = {"tools": given.tools, "chat_template_kwargs": given.variables}
         given = given.messages
-    else:
-        row = {"tools": tools and list(tools)}
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     given = list(given) if isinstance(given, tuple) else given
