@@ -1,5 +1,6 @@
 """From text to ids, as lm-evaluation-harness does it for a Hugging Face model."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,9 +25,12 @@ class Prompts:
         """`template` wrote the texts, whose special tokens are then read as such."""
         self._job, self._tokenizer, self._template = job, tokenizer, template
         self._longest = longest
-        # What a text with no context follows.
-        bos = tokenizer.token_id(tokenizer.converted()[1].get("bos_token") or "")
-        self._prefix = tokenizer.eos_id if bos is None else bos
+
+    @functools.cached_property
+    def _prefix(self) -> int:
+        """What a text with no context follows."""
+        bos = self._tokenizer.token_id(self._tokenizer.converted()[1].get("bos_token") or "")
+        return self._tokenizer.eos_id if bos is None else bos
 
     def pairs(self, texts: Sequence[tuple[str, str]]) -> list[Pair]:
         """A tokenizer attaches a space to the word after it, so trailing whitespace is scored."""
@@ -40,8 +44,7 @@ class Prompts:
         for index, (given, scored) in enumerate(encoded):
             context, rest = contexts[index], rests[index]
             if not len(given):
-                begins = scored[:1].tolist() == [self._prefix] and not has_encoder
-                pair = Pair(np.array([self._prefix]), scored[begins:])
+                pair = self._without_context(scored)
             elif has_encoder:
                 pair = Pair(self._framed(given), scored)
             elif rest and len(scored) <= len(given):  # it merged into the context's last token
@@ -77,6 +80,10 @@ class Prompts:
             )
         return self._job.encoder_length or self._longest - new_tokens
 
+    def _without_context(self, scored: np.ndarray) -> Pair:
+        begins = scored[:1].tolist() == [self._prefix] and not self._job.encoder_length
+        return Pair(np.array([self._prefix]), scored[begins:])
+
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         distinct = list(dict.fromkeys(texts))  # the choices of a question share their context
         if self._template:
@@ -101,6 +108,19 @@ class Prompts:
         if start and ids[:1].tolist() != [start[0]]:
             return np.concatenate([start, ids], dtype=np.int32)
         return ids
+
+
+class DocumentPrompts(Prompts):
+    """For `log_likelihood`: a text begins as a document does in training, whatever it holds."""
+
+    def _without_context(self, scored: np.ndarray) -> Pair:
+        given = self._framed(scored[:0])
+        return Pair(given if len(given) else np.array([self._tokenizer.eos_id]), scored)
+
+    def _framed(self, ids: np.ndarray) -> np.ndarray:
+        if self._job.encoder_length:
+            return super()._framed(ids)
+        return np.array([*self._tokenizer.start_ids, *ids], np.int32)
 
 
 def rolling_windows(ids: np.ndarray, prefix: int, longest: int) -> list[Pair]:

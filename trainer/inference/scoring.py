@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainer.inference.prompts import Pair, Prompts
+from trainer.inference.prompts import DocumentPrompts, Pair
 from trainer.inference.runner import (
     Progress,
     Runner,
@@ -31,7 +31,7 @@ def log_likelihood(session: InferenceSession, texts: Sequence[tuple[str, str]]) 
     require_decoder(session.job.model.spec.kind)
     runner, weights, progress = session_runner(session)
     prompts = session.cached(
-        "prompts", lambda: Prompts(session.job, session.tokenizer, runner.longest)
+        "prompts", lambda: DocumentPrompts(session.job, session.tokenizer, runner.longest)
     )
     return [total for total, _ in Scorer(runner, prompts.pairs(texts))(weights(), progress)]
 

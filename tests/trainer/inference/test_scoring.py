@@ -9,6 +9,9 @@ import torch
 
 import trainer
 from tests.references import saved, small_model
+from trainer.config.job import load_job
+from trainer.data.tokenizers.kinds import HuggingFace
+from trainer.inference.prompts import DocumentPrompts
 
 LIMIT = 24
 PAIRS = [
@@ -70,6 +73,19 @@ def test_the_boundary_is_that_of_the_whole_text(tmp_path):
     # "a" + "b" is a single token, which would leave nothing to score.
     expected.append(reference(theirs, "a", "b", lambda text: [vocabulary[c] for c in text], 0))
     assert model.log_likelihood([*pairs, ("a", "b")]) == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("start", [(), (1,)])
+def test_a_text_begins_as_a_document_does(start):
+    """Unlike in a task, a BOS token that the tokenizer does not add is no context."""
+    pieces = ["</s>", "<s>", "a"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, []))
+    backend.add_special_tokens(pieces[:2])
+    tokenizer = HuggingFace("t", backend, {"eos_token": "</s>", "bos_token": "<s>"})
+    tokenizer.start_ids = start
+    pairs = DocumentPrompts(load_job("tiny"), tokenizer, LIMIT).pairs([("", "<s>a"), ("<s>", "a")])
+    found = [(given.tolist(), scored.tolist()) for given, scored in pairs]
+    assert found == [([*start] or [0], [1, 2]), ([*start, 1], [2])]
 
 
 def test_bert_and_malformed_pairs_are_refused(tmp_path):

@@ -6,6 +6,7 @@ import random
 import sys
 from unittest import mock
 
+import datasets
 import jax
 import lm_eval
 import numpy as np
@@ -24,6 +25,7 @@ from tests.matrices import sampled
 from tests.references import saved, small_model
 from tests.task_files import NAMES, assert_same
 from trainer.cli import main
+from trainer.config.evaluation import Tasks
 from trainer.data.tokenizers import load_tokenizer
 from trainer.inference.completion import finished_text
 from trainer.inference.prompts import rolling_windows
@@ -177,6 +179,14 @@ def test_a_bad_task_is_named_before_the_weights_are_read(name, change, message, 
         pytest.raises(trainer.UserError, match=message),
     ):
         model.evaluate_tasks(name, include_path=folder)
+
+
+def test_a_local_task_is_not_reported_to_the_download_counter(tasks, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    with mock.patch("datasets.load.get_session") as network:
+        assert list(loading.load(Tasks(tasks="quiz"), tasks)["tasks"]) == ["quiz"]
+    assert not network.called and datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
 
 
 def test_other_mistakes_name_their_fix(model, tmp_path):

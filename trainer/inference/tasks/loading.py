@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import datasets
 import lm_eval.api.metrics  # noqa: F401  (it fills the registry)
 from lm_eval.api.registry import metric_registry
 from lm_eval.tasks import TaskManager
@@ -86,7 +87,11 @@ def find(options: Tasks, folder: Path | None) -> tuple[TaskManager, list[str]]:
 def load(options: Tasks, folder: Path | None) -> Any:
     """The tasks and their groups, as `lm_eval.evaluate` takes them."""
     manager, names = find(options, folder)
-    with explained(f"load {', '.join(names)}"):
+    with explained(f"load {', '.join(names)}"), contextlib.ExitStack() as restore:
+        # Or `datasets` reports each load to its download counter, even that of a local file.
+        counter = "HF_UPDATE_DOWNLOAD_COUNTS"
+        restore.callback(setattr, datasets.config, counter, getattr(datasets.config, counter))
+        setattr(datasets.config, counter, False)
         return manager.load(names)
 
 
