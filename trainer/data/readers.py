@@ -83,7 +83,9 @@ class Input:
                 elif self.format == "jsonl":
                     yield from _json_lines(lines)
                 else:
-                    yield from table_rows(self.path, lines, self.format, self.reading, prompts)
+                    yield from table_rows(
+                        self.path, lines, self.format, self.reading, prompts, columns
+                    )
 
     def _warning_of_cr(self, lines: Lines) -> Lines:
         """Warns once of a CR inside a line, which could be either text or a line ending."""

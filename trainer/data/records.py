@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from trainer.config.data import HUB_PREFIX, Reading
-from trainer.data.chat.messages import MESSAGE_KEYS
+from trainer.data.chat.messages import MESSAGE_KEYS, is_listed
 from trainer.data.readers import Input
 from trainer.data.streams import (
     BadInput,
@@ -74,12 +74,13 @@ def detect_kind(paths: Sequence[files.File], reading: Reading) -> Kind:
             return "masked"
         if find_key(row, reading.text_key) is not None:
             return "text"
-        if not find_key(row, reading.target_key):
+        narrow_table = source.format in ("tsv", "csv") and "3" not in row
+        is_pair = narrow_table and not any(map(is_listed, row.values()))
+        if not (is_pair or find_key(row, reading.target_key)):
             if find_key(row, "chosen") and find_key(row, "rejected"):
                 return "preference"
             if any(find_key(row, key) for key in MESSAGE_KEYS):
                 return "chat"
-        narrow_table = source.format in ("tsv", "csv") and "3" not in row
         has_side = find_key(row, reading.input_key) or find_key(row, reading.target_key)
         return "pairs" if narrow_table or has_side else "text"
     return "text"

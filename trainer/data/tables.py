@@ -4,7 +4,7 @@ import collections
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from trainer.config.data import Reading
 from trainer.data.streams import BadInput, BadRow, option, too_large
@@ -25,13 +25,15 @@ CSV_QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 def table_rows(
-    path: str, lines: Lines, kind: str, reading: Reading, prompts: bool = False
+    path: str, lines: Lines, kind: str, reading: Reading, prompts: bool, known: Sequence[str]
 ) -> Iterator[tuple[int, dict[str, str]] | BadRow]:
     """Each row by column number ("1", "2") and, where the table has them, by column name.
 
     `kind` is csv, tsv, or tabbed for text that may have tabs. Rows of `prompts` may be short.
+    A header is told by the names in `reading`, and in a real table by the `known` ones too.
     """
-    keys = {key.casefold() for key in (reading.text_key, reading.input_key, reading.target_key)}
+    usual = reading.text_key, reading.input_key, reading.target_key
+    keys = {key.casefold() for key in (*usual, *(known if kind != "tabbed" else ()))}
     keys = {key for key in keys if not key.isdecimal()} | ({"prompt"} if prompts else set())
     lines = itertools.dropwhile(lambda line: not _text(line).strip(), lines)
     start = list(itertools.islice(lines, LOOK_AHEAD))

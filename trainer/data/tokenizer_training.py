@@ -73,7 +73,8 @@ def sample_passages(passages: Iterator[str], characters: int) -> list[str]:
 
 
 def _passages(inputs: Sequence[files.File], reading: Reading) -> Iterator[str]:
-    kind = detect_kind(inputs, reading)
+    if (kind := detect_kind(inputs, reading)) in ("chat", "preference"):
+        kind = "text"  # whose error lists the columns
     with Progress("Sampling", sum(file.size for file in inputs)) as progress:
         for file in inputs:
             source = Input(file, reading)

@@ -40,7 +40,7 @@ def sample_replies(
             raise UserError(f"Input {number}: {error.message}") from None
         sampler.require_embedded(session, number, encoded[-1])
     written = sampler.sample_ids(session, encoded, sampling, template.end_ids)
-    return ([session.tokenizer.decode(ids) for ids in samples] for samples in written)
+    return (list(map(template.reply, samples)) for samples in written)
 
 
 class Responder:
@@ -74,7 +74,7 @@ class Responder:
         cut = f"The reply was cut at {limit:,} tokens. Raise --max-tokens for more."
         if limit < sampling.max_tokens:
             cut = f"The reply was cut at the end of {self._described_context()}"
-        return text_pieces(self._until_end(ids, cut), self._session.tokenizer.decode)
+        return text_pieces(self._until_end(ids, cut), self._template.reply)
 
     def _until_end(self, ids: Iterator[int], cut: str) -> Iterator[int]:
         for token in ids:

@@ -3,10 +3,12 @@
 import csv
 import datetime
 import json
+from unittest import mock
 
 import numpy as np
 import pyarrow
 import pytest
+import tokenizers
 from click.testing import CliRunner
 from hypothesis import given, strategies
 from pyarrow import parquet
@@ -16,11 +18,15 @@ from tests import chats
 from tests.chats import TOOLS, real_template, tool_use, turns, write_rows
 from tests.corpora import data_job, run_prepare, seeded, stored
 from trainer.cli import main
+from trainer.config.data import Reading
 from trainer.data import prepare
+from trainer.data.chat import conversations
 from trainer.data.chat.loading import use_chat_template
+from trainer.data.chat.prompts import read_conversations
 from trainer.data.dataset import OrderedDataset
 from trainer.data.store import Store, describe
 from trainer.data.tokenizers import load_tokenizer
+from trainer.data.tokenizers.kinds import HuggingFace
 from trainer.errors import UserError
 from trainer.io import files
 from trainer.objectives import create_objective
@@ -168,6 +174,29 @@ def test_what_a_template_leaves_out_or_lacks_is_reported(tmp_path):
     assert result.exit_code == 2 and "Set data.chat_template" in result.output
 
 
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_generation_prompt_that_ends_inside_a_token_is_reported(space, tmp_path):
+    pieces = {piece: n for n, piece in enumerate(["<unk>", "</s>", " ", "Z", " Z"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [(" ", "Z")], unk_token="<unk>"))
+    backend.add_special_tokens(["</s>"])
+    tokenizer = HuggingFace("t", backend, {})
+    tokenizer.chat_template = chats.TEMPLATE.replace(":{{", ": {{").replace("a:", f"a:{space}")
+    with mock.patch.object(conversations, "warn") as warned:
+        assert conversations.Conversations(tokenizer).turns
+    assert ("ends with a space" in str(warned.call_args_list)) == bool(space)
+
+
+def test_prompts_are_read_as_training_data_is(tmp_path):
+    asked = tool_use({"pod": None})[:3]
+    rows = write_rows(tmp_path / "a.jsonl", [{"messages": asked}])
+    with open(tmp_path / "b.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["id", "messages"], [1, json.dumps(asked)]])
+    for path in rows, tmp_path / "b.csv":
+        assert [each.messages for each in read_conversations(str(path), Reading())] == [asked]
+    (tmp_path / "c.txt").write_text("hello\nsystem\n")
+    assert read_conversations(str(tmp_path / "c.txt"), Reading()) == ["hello", "system"]
+
+
 def test_a_template_comes_from_a_file_a_config_a_folder_or_a_bucket(cloud, tmp_path):
     folder, text = chats.tokenizer_for(chats.TEMPLATE, tmp_path / "model"), chats.TEMPLATE
     (tmp_path / "config.json").write_text(json.dumps({"chat_template": text}))
@@ -246,6 +275,9 @@ def test_every_way_to_write_a_preference_gives_the_same_tokens(template, tmp_pat
         {"prompt": prompt, "chosen": prompt + yes, "rejected": prompt + no},
         {"prompt": prompt, "chosen": "yes", "rejected": "no"},
         {"conversations": prompt, "chosen": {"from": "gpt", "value": "yes"}, "rejected": no[0]},
+        {"messages": prompt + yes, "chosen": "yes", "rejected": "no"},
+        {"prompt": prompt, "chosen": prompt[2:] + yes, "rejected": prompt[2:] + no},
+        {"prompt": json.dumps(prompt), "chosen": json.dumps(yes), "rejected": json.dumps(no)},
     ]
     written = [*b"u:a", END, *b"a:b", END, *b"u:c", END, *b"a:"]
     found = prepared(write_rows(tmp_path / "a.jsonl", rows), "--chat-template", template)
@@ -259,9 +291,26 @@ def test_every_way_to_write_a_preference_gives_the_same_tokens(template, tmp_pat
     ]
     assert prepared(write_rows(tmp_path / "b.jsonl", rows)) == expected * 2
     assert describe(f"{tmp_path}/b.jsonl-out")["empty"] == 1
-    with open(tmp_path / "c.csv", "w", newline="") as file:
-        csv.writer(file).writerows([rows[0].keys(), rows[0].values()])
-    assert prepared(tmp_path / "c.csv", "--kind", "preference") == expected
+    for delimiter in ",;":
+        with open(tmp_path / "c.csv", "w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), rows[0].values()])
+        assert prepared(tmp_path / "c.csv", "--kind", "preference") == expected
+    path = write_rows(tmp_path / "d.jsonl", [rows[0] | {"system": "Be brief."}])
+    assert '"system" is left out' in run_prepare(path, tmp_path / "d").output
+
+
+def test_a_table_of_two_texts_holds_pairs_whatever_its_columns_are_called(template, tmp_path):
+    for names in "conversation,summary", "chosen,rejected":
+        (tmp_path / "a.csv").write_text(f"{names}\n[Ann] hi,hi\n")
+        assert prepared(tmp_path / "a.csv", "--header") == [[*b"[Ann] hi"], [*b"hi"]]
+    with open(tmp_path / "b.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["id", "messages"], [1, json.dumps(GOOD["messages"])]])
+    flags, lines = ("--header", "--chat-template", template), write_rows(tmp_path / "c", [GOOD])
+    assert prepared(tmp_path / "b.csv", *flags) == prepared(lines, *flags[1:])
+    done = CliRunner().invoke(
+        main, ["tokenizer", str(lines), "--vocab-size=300", f"--output={lines}-"]
+    )
+    assert 'no key or column "text". Choose from: messages' in done.output
 
 
 @pytest.mark.parametrize(
@@ -269,6 +318,9 @@ def test_every_way_to_write_a_preference_gives_the_same_tokens(template, tmp_pat
     [
         ({"prompt": "a", "chosen": "b"}, 'it has no "rejected"'),
         ({"question": "q", "chosen": "The a", "rejected": "The b"}, "data.input_key=question"),
+        ({"instruction": "q", "input": "", "chosen": "a", "rejected": "b"}, "key=instruction"),
+        ({"instruction": "q", "input": "x", "chosen": "a", "rejected": "b"}, 'Join "instruction"'),
+        ({"prompt": turns(*"abc"), "chosen": turns(*"ax"), "rejected": turns(*"ay")}, "differs"),
         ({"chosen": "a", "rejected": "b"}, "do not begin with one"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "must share a prompt"),
         ({"prompt": "a", "chosen": 1, "rejected": 0}, '"chosen" must be a list'),

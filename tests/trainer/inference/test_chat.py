@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import jax
 import pytest
@@ -290,3 +291,15 @@ def test_smollm2_says_what_it_says_in_transformers():
     model, options = Model(session(name)), {"temperature": 0, "max_tokens": 40}
     assert [model.chat(each, **options) for each in asked] == replies
     assert model.generate(asked, chat=True, **options) == replies
+
+
+def test_a_reply_lacks_the_whitespace_that_the_template_writes_before_it(tmp_path):
+    """In the history, it would be written twice."""
+    (path := tmp_path / "spaced.jinja").write_text(TEMPLATE.replace("':'", "'  '"))
+    assistant(tmp_path)
+    model, written = Model(session(tmp_path, f"data.chat_template={path}")), [*b"   Yes", END]
+    with mock.patch("trainer.inference.chat.Streamer") as streamer:
+        streamer().generate.return_value = iter(written)
+        assert model.chat("Well?") == " Yes"
+    with mock.patch("trainer.inference.sampling.sample_ids", return_value=[[written[:-1]]]):
+        assert model.generate("Well?", chat=True) == [" Yes"]

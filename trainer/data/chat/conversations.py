@@ -47,6 +47,12 @@ class Conversations:
                 f"{self.tokenizer.name} has no token for and spells out as text. Check that the "
                 "template suits this tokenizer."
             )
+        if self.template.splits_first_token():
+            warn(
+                "Warning: the end of the chat template's generation prompt merges with an answer's "
+                "first token, so replies would start from a token that training never shows there. "
+                "If that prompt ends with a space, remove it."
+            )
         return finder
 
     def read(self, source: Input, done: int) -> Iterator[Record | BadRow]:

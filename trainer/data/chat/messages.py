@@ -1,6 +1,7 @@
 """Conversations as data sets store them, in the one form that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,12 @@ def conversation_of(row: Row, key: str | None = None) -> Conversation:
 def column(row: Row, name: str) -> Any:
     key = find_key(row, name)
     return None if key is None else row[key]
+
+
+def is_listed(value: Any) -> bool:
+    """Whether it is a list, or a list of messages as JSON, which is how a table holds one."""
+    opening = r'\s*\[\s*\{\s*"(role|content|from|value)"'
+    return bool(re.match(opening, value)) if isinstance(value, str) else isinstance(value, list)
 
 
 def with_settings(row: Row, messages: list[Message]) -> Conversation:

@@ -7,12 +7,13 @@ import numpy as np
 
 from trainer.data.chat import messages
 from trainer.data.chat.conversations import NOTHING_TO_LEARN, Conversations
-from trainer.data.chat.messages import Row, column
+from trainer.data.chat.messages import Row, column, is_listed
 from trainer.data.chat.template import Message
 from trainer.data.chat.turns import shared_length
 from trainer.data.readers import Input
 from trainer.data.records import Record
 from trainer.data.streams import UnusableRow, option
+from trainer.io.console import warn
 
 ANSWERS = ("chosen", "rejected")
 _LIKE_PROMPTS = ("question", "instruction", "query")
@@ -34,7 +35,12 @@ class Preferences(Conversations):
         key, prompt = _prompt(row, source.reading.input_key)
         if answers[0] == answers[1]:
             return NOTHING_TO_LEARN
-        if all(isinstance(each, str) for each in (prompt or "", *answers)):
+        if all(map(_is_text, (prompt or "", *answers))):
+            if column(row, "system"):
+                warn(
+                    f'Warning: {source.path}: "system" is left out of the rows that are all text, '
+                    "since no chat template renders those. Write each prompt as a list of messages."
+                )
             return *_texts(prompt, *answers), np.array([False])
         turns = self.turns
         chosen, rejected = (
@@ -77,17 +83,25 @@ class Preferences(Conversations):
 def _prompt(row: Row, input_key: str) -> tuple[str, Any]:
     """Its key and its value, which is None where each answer begins with the prompt."""
     is_named = input_key != "input"
-    for key in [input_key] if is_named else ["prompt", input_key, *messages.MESSAGE_KEYS]:
-        if (prompt := column(row, key)) is not None:
-            return key, prompt
+    if (prompt := column(row, key := input_key if is_named else "prompt")) is not None:
+        return key, prompt
     if is_named:
         raise UnusableRow(f'it has no "{input_key}", only {", ".join(row)}.')
+    for key in messages.MESSAGE_KEYS:
+        if column(row, key):  # which may end with the answer for objective=chat
+            start = messages.messages_of(column(row, key), key)
+            return key, start[:-1] if start and start[-1]["role"] == "assistant" else start
+    given = column(row, input_key)
     for key in _LIKE_PROMPTS:
-        if column(row, key) and isinstance(column(row, "chosen"), str):
-            raise UnusableRow(
-                f'it has no "prompt". To use "{key}", add {option("input_key", key)}.'
-            )
-    return "prompt", None
+        if column(row, key) and _is_text(column(row, "chosen")):
+            fix = f'To use "{key}", add {option("input_key", key)}'
+            fix = f'Join "{key}" and "{input_key}" into one' if given else fix
+            raise UnusableRow(f'it has no "prompt". {fix}.')
+    return input_key, given
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not is_listed(value)
 
 
 def _texts(prompt: str | None, chosen: str, rejected: str) -> tuple[str, str, str]:
@@ -100,11 +114,15 @@ def _texts(prompt: str | None, chosen: str, rejected: str) -> tuple[str, str, st
 
 def _whole(prompt: Any, prompt_key: str, answer: Any, key: str) -> list[Message]:
     """The prompt's messages and the answer's. Many data sets repeat the prompt in each answer."""
-    if isinstance(answer, str):
+    if _is_text(answer):
         answer = {"role": "assistant", "content": answer}
     rest = messages.messages_of([answer] if isinstance(answer, dict) else answer, key)
-    if isinstance(prompt, str):
+    if _is_text(prompt):
         is_repeated = any(message["role"] == "user" for message in rest[:2])
         return rest if is_repeated else [{"role": "user", "content": prompt}, *rest]
     start = messages.messages_of(prompt or [], prompt_key)
-    return rest if shared_length(start, rest) else start + rest
+    # An answer may repeat the prompt's end, without its system message for example.
+    at = next(n for n in range(len(start) + 1) if start[n:] == rest[: len(start) - n])
+    if at == len(start) and shared_length(start, rest):
+        raise UnusableRow(f'"{key}" begins as "{prompt_key}" does, and then differs from it.')
+    return start[:at] + rest

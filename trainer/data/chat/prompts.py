@@ -38,9 +38,11 @@ def read_conversations(path: str, reading: Reading) -> list[Conversation | str]:
 
 def _of_row(row: messages.Row, source: Input) -> Conversation | str:
     """A row of training data serves too, without the answer that it ends with."""
-    row, reading = messages.without_nulls(dict(row)), source.reading
+    if source.format in ("parquet", "hub"):
+        row = messages.without_nulls(row)
+    reading = source.reading
     keys = reading.input_key, reading.text_key, "prompt"
-    key = next((key for key in keys if isinstance(messages.column(row, key), list)), None)
+    key = next((key for key in keys if messages.is_listed(messages.column(row, key))), None)
     is_named = reading.input_key != "input"  # so no other key will do
     if key or (not is_named and any(messages.column(row, k) for k in messages.MESSAGE_KEYS)):
         conversation = messages.conversation_of(row, key)

@@ -73,6 +73,17 @@ class ChatTemplate:
         """The ids of a rendering, with nothing added."""
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    def reply(self, ids: Sequence[int]) -> str:
+        """A message's content, without the whitespace that the template writes before it."""
+        text = self.tokenizer.decode(ids)
+        return "" if self._gap.startswith(text) else text.removeprefix(self._gap)
+
+    @functools.cached_property
+    def _gap(self) -> str:
+        prompt = self.render(Conversation(_PROBE[:1]), prompt=True)
+        gap = self.render(Conversation(_PROBE[:2])).removeprefix(prompt).partition(MARK)[0]
+        return gap if gap.isspace() else ""
+
     def token(self, number: int) -> str:
         """A special token as a template writes it."""
         return self.backend.id_to_token(number) or ""
@@ -108,6 +119,12 @@ class ChatTemplate:
         """What looks like a special token in the template, and is not one of the tokenizer's."""
         found = dict.fromkeys(_MARKER.findall(self.render(Conversation(_PROBE))))
         return [marker for marker in found if self.backend.token_to_id(marker) is None]
+
+    def splits_first_token(self) -> bool:
+        """Whether the generation prompt ends inside a token that an answer's start would make."""
+        prompt = self.render(Conversation(_PROBE[:1]), prompt=True)
+        whole, ids = self.render(Conversation(_PROBE[:2])), self.encode(prompt)
+        return whole.startswith(prompt) and self.encode(whole)[: len(ids)] != ids
 
     def require_end_token(self) -> None:
         if not self.end_ids:
