@@ -87,7 +87,7 @@ def test_a_doubtful_checkpoint_is_set_aside_whole(run, store, capsys, file, cont
 
 
 def test_a_later_format_is_refused_and_left_alone(run, store):
-    storage.write_json(run.checkpoint_folder(1) / MANIFEST, {"format": 2})
+    storage.write_json(run.checkpoint_folder(1) / MANIFEST, {"format": 3})
     with pytest.raises(UserError, match="Upgrade meshpod"):
         store.newest_valid()
     assert run.begun_checkpoints() == [1]
