@@ -30,8 +30,12 @@ class LoraConfig(Section):
         return targets and tuple(name.strip() for each in targets for name in each.split(","))
 
     @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
+    @property
     def scale(self) -> float:
-        return self.alpha / self.rank if self.alpha else 2.0
+        return self.effective_alpha / self.rank
 
     def select(self, model: ModelConfig, layers: Collection[str]) -> list[str]:
         """Those of `layers` that a target names, by a part of our name or of transformers'."""

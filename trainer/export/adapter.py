@@ -24,13 +24,11 @@ _TASK_TYPES = {"decoder": "CAUSAL_LM", "encoder_decoder": "SEQ_2_SEQ_LM"}
 def read_adapter(architecture: Architecture, rules: Rules, stored: StoredWeights) -> Weights:
     """Whole on every process, since an adapter is small."""
     assert architecture.lora
-    return {
-        name: jax.device_get(weight)
-        for name, shape in architecture.lora.shapes.items()
-        for weight in stored.read(
-            {name: jax.ShapeDtypeStruct(shape, "float32", sharding=rules.sharding())}
-        ).values()
-    }
+    weights: Weights = {}
+    for name, shape in architecture.lora.shapes.items():  # one on the devices at a time
+        like = jax.ShapeDtypeStruct(shape, "float32", sharding=rules.sharding())
+        weights |= jax.device_get(stored.read({name: like}))
+    return weights
 
 
 def peft_tensors(architecture: Architecture, weights: Weights) -> Tensors:
@@ -71,7 +69,7 @@ class AdapterExport(Export):
             "task_type": _TASK_TYPES.get(model.spec.kind),
             "base_model_name_or_path": base_model(self.source),
             "r": lora.config.rank,
-            "lora_alpha": lora.config.alpha or lora.config.scale * lora.config.rank,
+            "lora_alpha": lora.config.effective_alpha,
             "lora_dropout": 0.0,
             "bias": "none",
             "fan_in_fan_out": not model.adapter.transposes,

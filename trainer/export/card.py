@@ -94,7 +94,7 @@ def _training(source: Checkpoint) -> dict[str, str]:
         "Optimizer": f"{job.optimizer.name}, at a rate of {job.optimizer.learning_rate:g}",
     }
     if job.lora:
-        facts["LoRA"] = f"rank {job.lora.rank}, alpha {job.lora.scale * job.lora.rank:g}"
+        facts["LoRA"] = f"rank {job.lora.rank}, alpha {job.lora.effective_alpha:g}"
     if job.epochs and (epoch := source.run.required_description().get("epoch")):
         facts["Epochs"] = f"{source.step * batch / epoch:,.2f}"
     with MetricsTable(metrics.stream(source.run)) as table:

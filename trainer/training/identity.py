@@ -46,7 +46,7 @@ def of_job(job: Job, batch: int, tokenizer: str, step: int = 0) -> dict[str, Any
         "freeze": sorted(set(job.freeze or ())),
         "frozen_dtype": job.frozen_type,
         "lora.rank": job.lora and job.lora.rank,
-        "lora.alpha": job.lora and job.lora.scale * job.lora.rank,
+        "lora.alpha": job.lora and job.lora.effective_alpha,
         "lora.targets": job.lora and sorted(adapted_layers(job) or job.lora.targets or ()),
         "batch": batch,
         "data.mask_documents": bool(job.data.mask_documents),
